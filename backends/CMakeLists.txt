@@ -1,0 +1,1 @@
+meshcomm_sources()

@@ -1,0 +1,20 @@
+meshcomm_sources(
+  PUBLIC_HEADERS call_options.h device.h dtype.h rank.h shape.h status_macros.h tensor.h work.h
+  SOURCES
+    box_copy.cc
+    device.cc
+    dtype.cc
+    hash.cc
+    local_ops.cc
+    log.cc
+    overlap.cc
+    rank.cc
+    reduction.cc
+    settings.cc
+    shape.cc
+    tensor.cc
+    tensor_copy.cc
+    work.cc)
+add_subdirectory(cuda)
+# A fused multiply-add would make a complex product's bits depend on the processor.
+set_source_files_properties(reduction.cc TARGET_DIRECTORY meshcomm PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

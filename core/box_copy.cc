@@ -1,0 +1,98 @@
+#include "meshcomm/core/box_copy.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace meshcomm::internal {
+namespace {
+
+using Axis = BoxCopy::Axis;
+
+// Copies the runs along two axes. A run size known at compile time makes each memcpy one move; 0 means any size.
+// Tiles keep a transposing copy within the cache lines that it has already fetched on both sides.
+template <int64_t kRunBytes>
+void copy_plane(std::byte* to, const std::byte* from, int64_t run_bytes, Axis inner, Axis outer) {
+  constexpr int64_t kTile = 32;
+  const bool transposes = outer.length > 1 && outer.from_stride < inner.from_stride;
+  const int64_t tile_width = transposes ? kTile : inner.length;
+  for (int64_t top = 0; top < outer.length; top += kTile) {
+    const int64_t bottom = std::min(top + kTile, outer.length);
+    for (int64_t left = 0; left < inner.length; left += tile_width) {
+      const int64_t right = std::min(left + tile_width, inner.length);
+      for (int64_t row = top; row < bottom; ++row) {
+        for (int64_t column = left; column < right; ++column) {
+          std::memcpy(to + row * outer.to_stride + column * inner.to_stride,
+                      from + row * outer.from_stride + column * inner.from_stride,
+                      kRunBytes > 0 ? kRunBytes : run_bytes);
+        }
+      }
+    }
+  }
+}
+
+auto* plane_copier(int64_t run_bytes) {
+  switch (run_bytes) {
+    case 1:
+      return copy_plane<1>;
+    case 2:
+      return copy_plane<2>;
+    case 4:
+      return copy_plane<4>;
+    case 8:
+      return copy_plane<8>;
+    case 16:
+      return copy_plane<16>;
+    default:
+      return copy_plane<0>;
+  }
+}
+
+void copy_axes(std::byte* to, const std::byte* from, int64_t run_bytes, absl::Span<const Axis> axes) {
+  if (axes.size() <= 2) {
+    plane_copier(run_bytes)(to, from, run_bytes, axes[0], axes.size() == 2 ? axes[1] : Axis{1, 0, 0});
+    return;
+  }
+  const Axis outer = axes.back();
+  for (int64_t index = 0; index < outer.length; ++index) {
+    copy_axes(to + index * outer.to_stride, from + index * outer.from_stride, run_bytes, axes.first(axes.size() - 1));
+  }
+}
+
+}  // namespace
+
+BoxCopy plan_copy(void* to, Dims to_strides, const void* from, Dims from_strides, Dims shape, int64_t element_bytes) {
+  BoxCopy copy{static_cast<std::byte*>(to), static_cast<const std::byte*>(from)};
+  absl::InlinedVector<Axis, 6> axes;
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    if (shape[dim] == 0) return copy;
+    if (shape[dim] > 1)
+      axes.push_back({shape[dim], to_strides[dim] * element_bytes, from_strides[dim] * element_bytes});
+  }
+  std::sort(axes.begin(), axes.end(), [](const Axis& a, const Axis& b) { return a.to_stride < b.to_stride; });
+
+  copy.run_bytes = element_bytes;
+  for (const Axis& axis : axes) {
+    const Axis last = copy.axes.empty() ? Axis{copy.run_bytes, 1, 1} : copy.axes.back();
+    if (axis.to_stride == last.length * last.to_stride && axis.from_stride == last.length * last.from_stride) {
+      (copy.axes.empty() ? copy.run_bytes : copy.axes.back().length) *= axis.length;
+    } else {
+      copy.axes.push_back(axis);
+    }
+  }
+  return copy;
+}
+
+BoxCopy plan_copy(const Tensor& to, const Tensor& from) {
+  return plan_copy(to.data(), to.strides(), from.data(), from.strides(), to.shape(), size_of(to.dtype()));
+}
+
+void copy_on_cpu(const BoxCopy& copy) {
+  if (copy.run_bytes == 0) return;
+  if (copy.axes.empty()) {
+    std::memcpy(copy.to, copy.from, copy.run_bytes);
+  } else {
+    copy_axes(copy.to, copy.from, copy.run_bytes, copy.axes);
+  }
+}
+
+}  // namespace meshcomm::internal

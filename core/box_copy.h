@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/container/inlined_vector.h"
+#include "meshcomm/core/tensor.h"
+
+namespace meshcomm::internal {
+
+// A copy between two strided views that do not overlap, in its simplest form: gapless runs, repeated along axes.
+struct BoxCopy {
+  struct Axis {
+    int64_t length, to_stride, from_stride;  // Strides are in bytes.
+  };
+  std::byte* to = nullptr;
+  const std::byte* from = nullptr;
+  int64_t run_bytes = 0;              // 0 when there is nothing to copy.
+  absl::InlinedVector<Axis, 6> axes;  // The target's finest first. None for a flat copy.
+};
+
+// Strides count elements. The axes depend only on the shape and strides, so a plan can be given new pointers.
+BoxCopy plan_copy(void* to, Dims to_strides, const void* from, Dims from_strides, Dims shape, int64_t element_bytes);
+BoxCopy plan_copy(const Tensor& to, const Tensor& from);
+
+void copy_on_cpu(const BoxCopy& copy);
+
+}  // namespace meshcomm::internal

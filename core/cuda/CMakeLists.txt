@@ -1,0 +1,1 @@
+meshcomm_sources(SOURCES no_cuda.cc)

@@ -1,0 +1,20 @@
+// The GPU half of local_ops.h. In a build without the CUDA toolkit each of these gives an error that says so.
+#pragma once
+
+#include "meshcomm/core/local_ops.h"
+
+namespace meshcomm::internal::cuda {
+
+absl::StatusOr<std::shared_ptr<void>> allocate(int64_t bytes, Device device);
+absl::Status copy_boxes(absl::Span<const BoxCopy> copies, Device device, Stream stream);
+absl::Status reduce_buffers(const Reduction& reduction, Device device, Stream stream);
+absl::Status fill_buffer(std::byte* to, absl::Span<const std::byte> element, int64_t count, Device device,
+                         Stream stream);
+absl::Status cast_buffer(std::byte* to, DType to_dtype, const std::byte* from, DType from_dtype, int64_t count,
+                         Device device, Stream stream);
+
+// A flat copy between two devices, after the work on `stream`. It is done when the call returns.
+absl::Status copy_between(void* to, Device to_device, const void* from, Device from_device, int64_t bytes,
+                          Stream stream);
+
+}  // namespace meshcomm::internal::cuda

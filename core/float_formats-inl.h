@@ -1,0 +1,139 @@
+// How each float format is loaded into a vector of float32 or float64, and rounded back to its own bits.
+// Highway includes this once for each instruction set, so the guard toggles.
+#if defined(MESHCOMM_CORE_FLOAT_FORMATS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef MESHCOMM_CORE_FLOAT_FORMATS_INL_H
+#undef MESHCOMM_CORE_FLOAT_FORMATS_INL_H
+#else
+#define MESHCOMM_CORE_FLOAT_FORMATS_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <cstddef>
+#include <cstdint>
+
+HWY_BEFORE_NAMESPACE();
+namespace meshcomm::internal::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+template <typename T, class D>
+HWY_INLINE auto load_as(D, const std::byte* from) {
+  return hn::LoadU(hn::Rebind<T, D>(), reinterpret_cast<const T*>(from));
+}
+
+template <class D, class V>
+HWY_INLINE void store_at(D, V lanes, std::byte* to) {
+  hn::StoreU(lanes, hn::Rebind<hn::TFromV<V>, D>(), reinterpret_cast<hn::TFromV<V>*>(to));
+}
+
+template <typename T>
+struct NativeFloat {
+  using Wide = T;
+  static constexpr int64_t kBytes = sizeof(T);
+
+  template <class D>
+  static HWY_INLINE auto load(D d, const std::byte* from) {
+    return load_as<T>(d, from);
+  }
+  template <class D>
+  static HWY_INLINE auto narrow(D, hn::Vec<D> value) {
+    return value;
+  }
+};
+
+// Drops the low kDropped bits of each lane, to the nearest and to even on a tie.
+template <int kDropped, class D>
+HWY_INLINE auto round_off(D d, hn::Vec<D> bits) {
+  const auto last_kept = hn::And(hn::ShiftRight<kDropped>(bits), hn::Set(d, 1));
+  return hn::ShiftRight<kDropped>(hn::Add(hn::Add(bits, last_kept), hn::Set(d, (1 << (kDropped - 1)) - 1)));
+}
+
+// Highway's own conversion truncates in some versions.
+struct BFloat16 {
+  using Wide = float;
+  static constexpr int64_t kBytes = 2;
+
+  template <class D>
+  static HWY_INLINE auto load(D d, const std::byte* from) {
+    return hn::BitCast(d, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<D>(), load_as<uint16_t>(d, from))));
+  }
+  template <class D>
+  static HWY_INLINE auto narrow(D d, hn::Vec<D> value) {
+    const hn::RebindToUnsigned<D> du;
+    const auto quiet = hn::IfThenElse(hn::IsNaN(value), hn::BitCast(d, hn::Set(du, 0x7fc00000)), value);
+    const auto rounded = round_off<16>(du, hn::BitCast(du, quiet));
+    return hn::DemoteTo(hn::Rebind<uint16_t, D>(), hn::BitCast(hn::RebindToSigned<D>(), rounded));
+  }
+};
+
+// A sign, an exponent and kMantissa bits. Without kHasInfinity, only all ones is NaN, and what is too large becomes it.
+template <typename Bits, int kMantissa, bool kHasInfinity>
+struct SmallFloat {
+  using Wide = float;
+  static constexpr int64_t kBytes = sizeof(Bits);
+  static constexpr int kSignPlace = 8 * sizeof(Bits) - 1;
+  static constexpr int kBias = (1 << (kSignPlace - kMantissa - 1)) - 1;
+  static constexpr int kDropped = 23 - kMantissa;
+  static constexpr int32_t kNaN = (1 << kSignPlace) - 1;
+  static constexpr int32_t kTooLarge = kHasInfinity ? (kNaN >> kMantissa) << kMantissa : kNaN;
+  static constexpr int32_t kRebias = (127 - kBias) << 23;
+  // A float32 whose last place is worth this format's smallest subnormal.
+  static constexpr int32_t kSubnormalScale = (127 + 24 - kBias - kMantissa) << 23;
+
+  template <class D>
+  static HWY_INLINE auto load(D d, const std::byte* from) {
+    const hn::RebindToSigned<D> di;
+    const auto bits = hn::PromoteTo(di, load_as<Bits>(d, from));
+    const auto magnitude = hn::And(bits, hn::Set(di, kNaN));
+    const auto shifted = hn::ShiftLeft<kDropped>(magnitude);
+    const auto scale = hn::Set(di, kSubnormalScale);
+    const auto subnormal = hn::BitCast(di, hn::Sub(hn::BitCast(d, hn::Or(scale, magnitude)), hn::BitCast(d, scale)));
+    const auto finite = hn::IfThenElse(hn::Lt(magnitude, hn::Set(di, 1 << kMantissa)), subnormal,
+                                       hn::Add(shifted, hn::Set(di, kRebias)));
+    const auto wide =
+        hn::IfThenElse(hn::Lt(magnitude, hn::Set(di, kTooLarge)), finite, hn::Or(shifted, hn::Set(di, 0x7f800000)));
+    return hn::BitCast(d, hn::Or(wide, hn::ShiftLeft<31>(hn::ShiftRight<kSignPlace>(bits))));
+  }
+
+  template <class D>
+  static HWY_INLINE auto narrow(D d, hn::Vec<D> value) {
+    const hn::RebindToSigned<D> di;
+    const auto magnitude = hn::BitCast(di, hn::Abs(value));
+    const auto scale = hn::Set(di, kSubnormalScale);
+    const auto subnormal = hn::Sub(hn::BitCast(di, hn::Add(hn::Abs(value), hn::BitCast(d, scale))), scale);
+    const auto normal = round_off<kDropped>(di, hn::Sub(magnitude, hn::Set(di, kRebias)));
+    const auto finite = hn::IfThenElse(hn::Lt(magnitude, hn::Set(di, kRebias + (1 << 23))), subnormal,
+                                       hn::Min(normal, hn::Set(di, kTooLarge)));
+    const auto bits = hn::IfThenElse(hn::Gt(magnitude, hn::Set(di, 0x7f800000)), hn::Set(di, kNaN), finite);
+    const auto sign = hn::And(hn::BroadcastSignBit(hn::BitCast(di, value)), hn::Set(di, 1 << kSignPlace));
+    return hn::DemoteTo(hn::Rebind<Bits, D>(), hn::Or(bits, sign));
+  }
+};
+
+using Float8E4M3FN = SmallFloat<uint8_t, 3, false>;
+using Float8E5M2 = SmallFloat<uint8_t, 2, true>;
+
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+// Where Highway emulates these two conversions, it neither rounds nor keeps NaN, so only the real ones are used.
+struct Float16 {
+  using Wide = float;
+  static constexpr int64_t kBytes = 2;
+
+  template <class D>
+  static HWY_INLINE auto load(D d, const std::byte* from) {
+    return hn::PromoteTo(d, load_as<hwy::float16_t>(d, from));
+  }
+  template <class D>
+  static HWY_INLINE auto narrow(D, hn::Vec<D> value) {
+    return hn::DemoteTo(hn::Rebind<hwy::float16_t, D>(), value);
+  }
+};
+#else
+using Float16 = SmallFloat<uint16_t, 10, true>;
+#endif
+
+}  // namespace meshcomm::internal::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

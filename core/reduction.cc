@@ -1,0 +1,259 @@
+// The CPU's reductions and casts. Highway compiles this file once for each instruction set and picks at run time.
+#include "meshcomm/core/reduction.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <functional>
+
+// Each further target costs build time, and these add nothing to their neighbours here.
+#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_AVX3_DL)
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "meshcomm/core/reduction.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "meshcomm/core/float_formats-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace meshcomm::internal::HWY_NAMESPACE {
+namespace {
+
+template <ReduceOp kOp, class V>
+HWY_INLINE V combine(V a, V b) {
+  if constexpr (kOp == ReduceOp::product) {
+    return hn::Mul(a, b);
+  } else if constexpr (kOp == ReduceOp::min) {
+    return hn::IfThenElse(hn::Or(hn::Lt(b, a), hn::IsNaN(b)), b, a);
+  } else if constexpr (kOp == ReduceOp::max) {
+    return hn::IfThenElse(hn::Or(hn::Gt(b, a), hn::IsNaN(b)), b, a);
+  } else {
+    return hn::Add(a, b);
+  }
+}
+
+// Reduces pairs of vectors of `d` from element `at` for as long as they fit, and returns where it stopped. With a step
+// of one vector, both halves of a pair are the same.
+template <class Format, ReduceOp kOp, int kVectors, class D>
+HWY_INLINE int64_t reduce_vectors(D d, Reduction job, int64_t at) {
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  const int64_t gap = (kVectors - 1) * lanes * Format::kBytes;
+  const auto divisor = hn::Set(d, static_cast<hn::TFromD<D>>(job.inputs.size()));
+  for (; at + kVectors * lanes <= job.count; at += kVectors * lanes) {
+    const int64_t offset = at * Format::kBytes;
+    auto first = Format::load(d, job.inputs[0] + offset);
+    auto second = Format::load(d, job.inputs[0] + offset + gap);
+    for (size_t input = 1; input < job.inputs.size(); ++input) {
+      first = combine<kOp>(first, Format::load(d, job.inputs[input] + offset));
+      second = combine<kOp>(second, Format::load(d, job.inputs[input] + offset + gap));
+    }
+    if (kOp == ReduceOp::sum && job.op == ReduceOp::avg) {
+      first = hn::Div(first, divisor);
+      second = hn::Div(second, divisor);
+    }
+    const auto first_stored = Format::narrow(d, first);
+    const auto second_stored = Format::narrow(d, second);
+    for (std::byte* const output : job.outputs) {
+      store_at(d, first_stored, output + offset);
+      if constexpr (kVectors == 2) store_at(d, second_stored, output + offset + gap);
+    }
+  }
+  return at;
+}
+
+template <class Format, ReduceOp kOp>
+HWY_NOINLINE void reduce_floats(const Reduction& job) {
+  const int64_t done = reduce_vectors<Format, kOp, 2>(hn::ScalableTag<typename Format::Wide>(), job, 0);
+  reduce_vectors<Format, kOp, 1>(hn::CappedTag<typename Format::Wide, 1>(), job, done);
+}
+
+template <class Format>
+void reduce_floats(const Reduction& job) {
+  if (job.op == ReduceOp::product) return reduce_floats<Format, ReduceOp::product>(job);
+  if (job.op == ReduceOp::min) return reduce_floats<Format, ReduceOp::min>(job);
+  if (job.op == ReduceOp::max) return reduce_floats<Format, ReduceOp::max>(job);
+  reduce_floats<Format, ReduceOp::sum>(job);
+}
+
+// Highway lacks some integer operations, so these are plain loops over a block, which the compiler vectorises.
+template <typename T, typename Accumulator = T, class Combine, class Finish = std::identity>
+HWY_NOINLINE void reduce_blocks(const Reduction& job, Combine combine, Finish finish = {}) {
+  constexpr int64_t kBlock = 1024 / sizeof(T);
+  Accumulator totals[kBlock];
+  T results[kBlock];
+  for (int64_t begin = 0; begin < job.count; begin += kBlock) {
+    const int64_t length = std::min(kBlock, job.count - begin);
+    for (size_t input = 0; input < job.inputs.size(); ++input) {
+      const std::byte* const values = job.inputs[input] + begin * sizeof(T);
+      for (int64_t at = 0; at < length; ++at) {
+        T value;
+        std::memcpy(&value, values + at * sizeof(T), sizeof(T));
+        totals[at] = input == 0 ? Accumulator(value) : Accumulator(combine(totals[at], value));
+      }
+    }
+    for (int64_t at = 0; at < length; ++at) results[at] = static_cast<T>(finish(totals[at]));
+    for (std::byte* const output : job.outputs) std::memcpy(output + begin * sizeof(T), results, length * sizeof(T));
+  }
+}
+
+// Two's complement sums and products wrap alike with and without a sign.
+template <typename Unsigned>
+void reduce_wrapping(const Reduction& job) {
+  if (job.op == ReduceOp::sum) return reduce_blocks<Unsigned>(job, std::plus<Unsigned>());
+  reduce_blocks<Unsigned>(job, std::multiplies<std::common_type_t<Unsigned, unsigned>>());
+}
+
+template <typename T>
+void reduce_integers(const Reduction& job) {
+  if (job.op == ReduceOp::min) return reduce_blocks<T>(job, [](T a, T b) { return std::min(a, b); });
+  if (job.op == ReduceOp::max) return reduce_blocks<T>(job, [](T a, T b) { return std::max(a, b); });
+  if (job.op != ReduceOp::avg) return reduce_wrapping<std::make_unsigned_t<T>>(job);
+  using Wide = std::conditional_t<sizeof(T) == 8, __int128_t, int64_t>;
+  const auto divisor = static_cast<Wide>(job.inputs.size());
+  reduce_blocks<T, Wide>(job, std::plus<Wide>(), [divisor](Wide total) { return total / divisor; });
+}
+
+void reduce_booleans(const Reduction& job) {
+  if (job.op == ReduceOp::product || job.op == ReduceOp::min) {
+    return reduce_blocks<uint8_t>(job, [](uint8_t a, uint8_t b) { return (a != 0) & (b != 0); });
+  }
+  reduce_blocks<uint8_t>(job, [](uint8_t a, uint8_t b) { return (a | b) != 0; });
+}
+
+template <typename Real>
+void reduce_complex(Reduction job) {
+  struct Complex {
+    Real re, im;
+  };
+  if (job.op == ReduceOp::product) {
+    return reduce_blocks<Complex>(job, [](Complex a, Complex b) {
+      return Complex{a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+    });
+  }
+  job.count *= 2;
+  reduce_floats<NativeFloat<Real>, ReduceOp::sum>(job);
+}
+
+// Calls `visit` with the format of a float that widens to float32.
+template <class Visit>
+HWY_INLINE void with_narrow_format(DType dtype, Visit visit) {
+  if (dtype == DType::float32) return visit(NativeFloat<float>());
+  if (dtype == DType::bfloat16) return visit(BFloat16());
+  if (dtype == DType::float16) return visit(Float16());
+  if (dtype == DType::float8_e5m2) return visit(Float8E5M2());
+  visit(Float8E4M3FN());
+}
+
+template <class Format>
+void widen(Format, float* to, const std::byte* from, int64_t count) {
+  const hn::ScalableTag<float> d;
+  const hn::CappedTag<float, 1> one;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  int64_t at = 0;
+  for (; at + lanes <= count; at += lanes) hn::StoreU(Format::load(d, from + at * Format::kBytes), d, to + at);
+  for (; at < count; ++at) hn::StoreU(Format::load(one, from + at * Format::kBytes), one, to + at);
+}
+
+template <class Format>
+void narrow(Format, std::byte* to, const float* from, int64_t count) {
+  const hn::ScalableTag<float> d;
+  const hn::CappedTag<float, 1> one;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  int64_t at = 0;
+  for (; at + lanes <= count; at += lanes) {
+    store_at(d, Format::narrow(d, hn::LoadU(d, from + at)), to + at * Format::kBytes);
+  }
+  for (; at < count; ++at) store_at(one, Format::narrow(one, hn::LoadU(one, from + at)), to + at * Format::kBytes);
+}
+
+// Rounding twice to nearest can miss by one place. Rounding to an odd last bit first cannot.
+float round_to_odd(double value) {
+  const auto nearest = static_cast<float>(value);
+  const auto bits = std::bit_cast<uint32_t>(nearest);
+  if (nearest == value || std::isnan(value) || (bits & 1) != 0) return nearest;
+  return std::bit_cast<float>(std::abs(nearest) > std::abs(value) ? bits - 1 : bits + 1);
+}
+
+}  // namespace
+
+void reduce(const Reduction& job) {
+  switch (job.dtype) {
+    case DType::boolean:
+      return reduce_booleans(job);
+    case DType::int8:
+      return reduce_integers<int8_t>(job);
+    case DType::uint8:
+      return reduce_integers<uint8_t>(job);
+    case DType::int16:
+      return reduce_integers<int16_t>(job);
+    case DType::uint16:
+      return reduce_integers<uint16_t>(job);
+    case DType::int32:
+      return reduce_integers<int32_t>(job);
+    case DType::uint32:
+      return reduce_integers<uint32_t>(job);
+    case DType::int64:
+      return reduce_integers<int64_t>(job);
+    case DType::uint64:
+      return reduce_integers<uint64_t>(job);
+    case DType::float64:
+      return reduce_floats<NativeFloat<double>>(job);
+    case DType::complex64:
+      return reduce_complex<float>(job);
+    case DType::complex128:
+      return reduce_complex<double>(job);
+    default:
+      return with_narrow_format(job.dtype, [&]<class Format>(Format) { reduce_floats<Format>(job); });
+  }
+}
+
+void cast(std::byte* to, DType to_dtype, const std::byte* from, DType from_dtype, int64_t count) {
+  constexpr int64_t kBlock = 1024;
+  float floats[kBlock];
+  double doubles[kBlock];
+  for (int64_t begin = 0; begin < count; begin += kBlock) {
+    const int64_t length = std::min(kBlock, count - begin);
+    const std::byte* const source = from + begin * size_of(from_dtype);
+    std::byte* const target = to + begin * size_of(to_dtype);
+    if (from_dtype == DType::float64) {
+      std::memcpy(doubles, source, length * sizeof(double));
+      for (int64_t at = 0; at < length; ++at) {
+        floats[at] = to_dtype == DType::float32 ? static_cast<float>(doubles[at]) : round_to_odd(doubles[at]);
+      }
+    } else {
+      with_narrow_format(from_dtype, [&](auto format) { widen(format, floats, source, length); });
+    }
+    if (to_dtype == DType::float64) {
+      std::copy_n(floats, length, doubles);
+      std::memcpy(target, doubles, length * sizeof(double));
+    } else {
+      with_narrow_format(to_dtype, [&](auto format) { narrow(format, target, floats, length); });
+    }
+  }
+}
+
+}  // namespace meshcomm::internal::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace meshcomm::internal {
+
+HWY_EXPORT(reduce);
+HWY_EXPORT(cast);
+
+void reduce_on_cpu(const Reduction& reduction) {
+  if (reduction.count == 0) return;
+  if (reduction.inputs.size() > 1) return HWY_DYNAMIC_DISPATCH(reduce)(reduction);
+  for (std::byte* const output : reduction.outputs) {
+    std::memmove(output, reduction.inputs[0], reduction.count * size_of(reduction.dtype));
+  }
+}
+
+void cast_on_cpu(std::byte* to, DType to_dtype, const std::byte* from, DType from_dtype, int64_t count) {
+  if (to_dtype != from_dtype) return HWY_DYNAMIC_DISPATCH(cast)(to, to_dtype, from, from_dtype, count);
+  if (count > 0) std::memcpy(to, from, count * size_of(to_dtype));
+}
+
+}  // namespace meshcomm::internal
+#endif

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "meshcomm/core/dtype.h"
+
+namespace meshcomm::internal {
+
+// Combines flat buffers element by element, in the order given, and stores the result in every output. An output
+// may be one of the inputs. 16-bit and 8-bit floats accumulate in float32 and are rounded once; avg is a sum and
+// one division; NaN wins in min and max. An element's result does not depend on its position or on `count`.
+struct Reduction {
+  absl::Span<const std::byte* const> inputs;
+  absl::Span<std::byte* const> outputs;
+  int64_t count = 0;
+  DType dtype = DType::float32;
+  ReduceOp op = ReduceOp::sum;
+};
+
+// Whether `op` has a meaning for `inputs` values of `dtype`.
+absl::Status check_reducible(DType dtype, ReduceOp op, int inputs);
+
+void reduce_on_cpu(const Reduction& reduction);
+
+// Converts between floating-point dtypes, to the nearest value and to even on a tie.
+void cast_on_cpu(std::byte* to, DType to_dtype, const std::byte* from, DType from_dtype, int64_t count);
+
+}  // namespace meshcomm::internal

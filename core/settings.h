@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "meshcomm/core/log.h"
+
+namespace meshcomm::internal {
+
+enum class DeviceKind { cpu, cuda };
+
+// The MESHCOMM_ variables. Case and surrounding spaces do not matter in a keyword, and an empty value is unset.
+struct Settings {
+  // MESHCOMM_DEVICE: cpu or cuda. Unset: a GPU if the machine has one.
+  std::optional<DeviceKind> device;
+  // MESHCOMM_TIMEOUT: "30s", "10m", or a bare number of seconds.
+  absl::Duration timeout = absl::Minutes(10);
+  // MESHCOMM_LOG: debug, info, warning, error or off.
+  LogLevel log_level = LogLevel::warning;
+  // MESHCOMM_HOST_ID: ranks with different values count as different hosts.
+  std::string host_id;
+  // MESHCOMM_TOKEN: only peers that have the same value may join.
+  std::string token;
+
+  // A bad value is an error that names the variable.
+  static absl::StatusOr<Settings> from_env();
+};
+
+// The variable without its surrounding spaces; nothing if that leaves it empty.
+std::optional<std::string> read_variable(const char* name);
+
+}  // namespace meshcomm::internal

@@ -1,0 +1,36 @@
+#include "meshcomm/core/work.h"
+
+#include "meshcomm/core/errors.h"
+#include "meshcomm/core/work_state.h"
+
+namespace meshcomm {
+
+bool Work::done() const { return !state_ || state_->done(); }
+
+absl::Status Work::wait() const { return state_ ? state_->wait() : internal::empty_handle_error("Work"); }
+
+absl::Status Work::wait_on(Stream stream) const {
+  return state_ ? state_->wait_on(stream) : internal::empty_handle_error("Work");
+}
+
+namespace internal {
+
+void HostWork::finish(absl::Status result) {
+  const std::scoped_lock lock(mutex_);
+  result_ = std::move(result);
+  finished_.notify_all();
+}
+
+bool HostWork::done() {
+  const std::scoped_lock lock(mutex_);
+  return result_.has_value();
+}
+
+absl::Status HostWork::wait() {
+  std::unique_lock lock(mutex_);
+  finished_.wait(lock, [this] { return result_.has_value(); });
+  return *result_;
+}
+
+}  // namespace internal
+}  // namespace meshcomm

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+
+#include "meshcomm/core/work.h"
+
+namespace meshcomm::internal {
+
+class WorkState {
+ public:
+  virtual ~WorkState() = default;
+  virtual bool done() = 0;
+  virtual absl::Status wait() = 0;
+  virtual absl::Status wait_on(Stream stream) = 0;
+};
+
+// Work that a host thread does, under a deadline of its own, and then finishes.
+class HostWork final : public WorkState {
+ public:
+  void finish(absl::Status result);
+
+  bool done() override;
+  absl::Status wait() override;
+  absl::Status wait_on(Stream) override { return wait(); }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable finished_;
+  std::optional<absl::Status> result_;  // Guarded by mutex_.
+};
+
+}  // namespace meshcomm::internal

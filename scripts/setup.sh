@@ -1,0 +1,50 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: installs what is missing, and builds.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/meshcomm
+
+build_packages=(g++ cmake ninja-build libabsl-dev libspdlog-dev libhwy-dev libasio-dev libxxhash-dev
+  nlohmann-json3-dev libcli11-dev catch2)
+
+# Installs the Debian packages that are absent, or prints the command when it may not.
+install_packages() {
+  local package missing=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+
+  local as_root=()
+  if ((EUID != 0)); then
+    as_root=(sudo -n)
+    if ! sudo -n true 2>/dev/null; then
+      echo "Some packages are missing. Run this, then try again:" >&2
+      echo "  sudo apt-get update && sudo apt-get install -y ${missing[*]}" >&2
+      exit 1
+    fi
+  fi
+  echo "Installing ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+# install_python_tools NAME PACKAGE...: keeps them in the virtual environment $cache/NAME.
+install_python_tools() {
+  local environment=$cache/$1
+  shift
+  [[ $(cat "$environment/installed" 2>/dev/null) != "$*" ]] || return 0
+  install_packages python3 python3-venv
+  /usr/bin/python3 -m venv "$environment"
+  "$environment/bin/pip" install --quiet --disable-pip-version-check "$@"
+  echo "$*" >"$environment/installed"
+}
+
+# build PRESET [TARGET...]
+build() {
+  local preset=$1
+  shift
+  install_packages "${build_packages[@]}"
+  [[ -f $root/build/$preset/build.ninja ]] || cmake -S "$root" --preset "$preset" --log-level=NOTICE
+  cmake --build "$root/build/$preset" --parallel "$(nproc)" ${1:+--target "$@"}
+}

@@ -1,0 +1,17 @@
+find_package(Catch2 REQUIRED)
+include(Catch)
+
+add_library(meshcomm_test_support STATIC support/checks.cc support/processes.cc support/ranks.cc support/tensors.cc)
+target_include_directories(meshcomm_test_support PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(meshcomm_test_support PUBLIC meshcomm::meshcomm Catch2::Catch2WithMain Threads::Threads)
+
+# A Catch2 program, each of whose cases is a CTest test labelled NAME. Cases only drive the library, so they are not
+# optimised: that halves their build time.
+function(meshcomm_test name)
+  add_executable(${name}_test ${ARGN})
+  target_link_libraries(${name}_test PRIVATE meshcomm_test_support)
+  target_compile_options(${name}_test PRIVATE -O0)
+  catch_discover_tests(${name}_test TEST_PREFIX "${name}: " PROPERTIES LABELS ${name} TIMEOUT 300)
+endfunction()
+
+add_subdirectory(core)

@@ -1,0 +1,1 @@
+meshcomm_test(core settings_test.cc)

@@ -1,0 +1,60 @@
+#include "tests/support/ranks.h"
+
+#include <sys/mman.h>
+
+#include <atomic>
+#include <cstring>
+
+#include "absl/time/clock.h"
+
+namespace meshcomm::test {
+namespace {
+
+// Where rank 0 leaves its address for the processes forked beside it.
+struct Noticeboard {
+  std::atomic<size_t> length;
+  char text[4000];
+};
+
+std::string share_through(Noticeboard& board, int rank, const std::string& text) {
+  if (rank == 0) {
+    EXPECT(text.size() <= sizeof(board.text));
+    std::memcpy(board.text, text.data(), text.size());
+    board.length = text.size();
+  }
+  while (board.length == 0) absl::SleepFor(absl::Milliseconds(1));
+  return {board.text, board.length};
+}
+
+}  // namespace
+
+std::vector<Outcome> run_ranks(const Job& job, const std::function<void(const World&)>& body) {
+  void* const page = mmap(nullptr, sizeof(Noticeboard), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  EXPECT(page != MAP_FAILED);
+  std::vector<Outcome> outcomes = run_processes(job.size, [&](int rank) {
+    if (job.before_joining) job.before_joining(rank);
+    const auto share = [&](const std::string& text) {
+      return share_through(*static_cast<Noticeboard*>(page), rank, text);
+    };
+    const World world = VALUE(World::connect(share, GlobalRank(rank), job.size, job.options));
+    try {
+      body(world);
+    } catch (const std::exception&) {
+      world.abort(absl::AbortedError("a check failed"));
+      throw;
+    }
+  });
+  munmap(page, sizeof(Noticeboard));
+  return outcomes;
+}
+
+void on_ranks(const Job& job, const std::function<void(const World&)>& body) {
+  require_all_ok(run_ranks(job, [&](const World& world) {
+    body(world);
+    EXPECT_OK(world.close());
+  }));
+}
+
+std::vector<GlobalRank> global_ranks(const std::vector<int>& values) { return {values.begin(), values.end()}; }
+
+}  // namespace meshcomm::test

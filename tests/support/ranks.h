@@ -1,0 +1,28 @@
+// Worlds of real processes for tests.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "meshcomm/collectives/world.h"
+#include "tests/support/checks.h"
+#include "tests/support/processes.h"
+
+namespace meshcomm::test {
+
+struct Job {
+  int size = 2;
+  WorldOptions options = {.timeout = absl::Seconds(60)};
+  std::function<void(int rank)> before_joining = {};
+};
+
+// Calls `body` on every rank, then drops the world.
+std::vector<Outcome> run_ranks(const Job& job, const std::function<void(const World&)>& body);
+
+// Calls `body` on every rank, then closes the world, and fails the test case if any of that fails.
+void on_ranks(const Job& job, const std::function<void(const World&)>& body);
+inline void on_ranks(int size, const std::function<void(const World&)>& body) { on_ranks(Job{size}, body); }
+
+std::vector<GlobalRank> global_ranks(const std::vector<int>& values);
+
+}  // namespace meshcomm::test
