@@ -46,6 +46,8 @@ meshcomm_folder(core)
 meshcomm_folder(rendezvous)
 meshcomm_folder(backends)
 meshcomm_folder(collectives)
+meshcomm_folder(mesh)
+meshcomm_folder(dtensor)
 meshcomm_link_into_include_tree(meshcomm.h)
 install(FILES meshcomm.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/meshcomm)
 

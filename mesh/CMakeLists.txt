@@ -1,0 +1,1 @@
+meshcomm_sources(PUBLIC_HEADERS device_mesh.h rank_grid.h)
