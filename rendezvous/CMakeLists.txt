@@ -1,1 +1,14 @@
-meshcomm_sources()
+meshcomm_sources(
+  SOURCES
+    join.cc
+    launcher.cc
+    linked_plane.cc
+    meeting_guest.cc
+    meeting_host.cc
+    meeting_messages.cc
+    sockets.cc
+    switchboard.cc
+    wire.cc)
+# GCC warns that its thread sanitizer ignores Asio's fences. The switchboard's own mutex does the ordering.
+set_source_files_properties(switchboard.cc TARGET_DIRECTORY meshcomm
+                            PROPERTIES COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
@@ -17,6 +18,8 @@ namespace meshcomm::internal {
 // One rank's end of a world's control links: a thread, and a link made on demand to each peer that it needs.
 // No rank is special, and any may leave first. Any thread may call any method. Whatever one rank sends to another
 // arrives in order, and before the news that the sender has gone.
+//
+// Nothing above 256 MiB travels: receive() and ask() give ResourceExhausted in its place, and such a notice is dropped.
 class ControlPlane {
  public:
   struct Message {
@@ -35,9 +38,7 @@ class ControlPlane {
 
   virtual GlobalRank rank() const = 0;
   virtual absl::Span<const Member> members() const = 0;  // Indexed by global rank.
-  std::string describe(GlobalRank rank) const {
-    return "global rank " + std::to_string(rank.value()) + " on " + members()[rank.value()].host_name;
-  }
+  std::string describe(GlobalRank rank) const { return describe_member(rank.value(), members()[rank.value()]); }
 
   // Called once, before anything below. What peers sent earlier is kept until then.
   virtual void start(Handlers handlers) = 0;
@@ -60,6 +61,10 @@ class ControlPlane {
   // OK while the peer is in the world. After that Unavailable, naming it, and saying whether it died or left and with
   // what cause. Starts a link if there is none, and never waits.
   virtual absl::Status peer_status(GlobalRank peer) = 0;
+
+  // Tells `meshcomm run` that this rank is failing. Called before the peers are told, it keeps the blame from a peer
+  // that exits sooner.
+  virtual void note_failure() = 0;
 
   // Delivers what is queued, within a short limit, tells the linked peers that this rank has left and why, and stops
   // the thread. No handler runs after it. Later waits give FailedPrecondition.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,18 @@ struct Member {
   // Equal for ranks that can share memory: one boot id, network namespace, pid namespace and MESHCOMM_HOST_ID.
   std::string host_id;
   std::vector<int> cores;  // Its CPU mask when it joined.
+  int process_id = 0;
+  uint32_t user_id = 0;
+
+  // Where it takes control links.
+  std::string socket_name;  // An abstract Unix socket, for the ranks of its host.
+  std::string address;      // Numeric, for the others. Empty in a world on one host.
+  int port = 0;
 };
+
+// "global rank 3 on HOST"
+inline std::string describe_member(int rank, const Member& member) {
+  return "global rank " + std::to_string(rank) + " on " + member.host_name;
+}
 
 }  // namespace meshcomm::internal

@@ -15,3 +15,4 @@ function(meshcomm_test name)
 endfunction()
 
 add_subdirectory(core)
+add_subdirectory(rendezvous)

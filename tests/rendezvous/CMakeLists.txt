@@ -1,0 +1,1 @@
+meshcomm_test(rendezvous control_plane_test.cc planes.cc)

@@ -1,0 +1,73 @@
+#include "tests/rendezvous/planes.h"
+
+#include <sys/mman.h>
+
+#include <atomic>
+#include <filesystem>
+
+#include "absl/time/clock.h"
+#include "meshcomm/rendezvous/sockets.h"
+
+namespace meshcomm::test {
+
+HeldPort::HeldPort(const std::string& address) {
+  const internal::Endpoint endpoint = VALUE(internal::Endpoint::resolve(address, 0)).front();
+  socket_ = internal::hold_port(endpoint);
+  EXPECT(socket_.valid());
+  number_ = internal::Endpoint::near_end(socket_).port();
+}
+
+Counter::Counter()
+    : page_(mmap(nullptr, sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0),
+            [](void* page) { munmap(page, sizeof(int)); }) {}
+
+void Counter::add() const { ++*static_cast<std::atomic<int>*>(page_.get()); }
+
+void Counter::await(int count) const {
+  test::await([&] { return *static_cast<std::atomic<int>*>(page_.get()) >= count; });
+}
+
+internal::Joined join(const HeldPort& port, int rank, int size, Hosts hosts, absl::Duration timeout) {
+  const internal::Settings settings = {.host_id = hosts == Hosts::one ? "" : std::to_string(rank)};
+  return internal::join_at(port.address(), GlobalRank(rank), size, settings, timeout);
+}
+
+std::vector<Outcome> run_planes(int size, Hosts hosts, const std::function<void(ControlPlane&, int)>& body) {
+  const HeldPort port;
+  return run_processes(size, [&](int rank) { body(*VALUE(join(port, rank, size, hosts)), rank); });
+}
+
+absl::StatusOr<ControlPlane::Message> receive(ControlPlane& plane, int from, const std::string& topic) {
+  return plane.receive(GlobalRank(from), topic, absl::Now() + kPatience, [] { return absl::OkStatus(); });
+}
+
+void send(ControlPlane& plane, int to, std::string payload, const std::string& topic) {
+  plane.send(GlobalRank(to), topic, {std::move(payload)});
+}
+
+void greet_all(ControlPlane& plane) {
+  const int size = plane.members().size();
+  const int rank = plane.rank().value();
+  for (int step = 1; step < size; ++step) send(plane, (rank + step) % size, std::to_string(rank), "greeting");
+  for (int peer = 0; peer < size; ++peer) {
+    if (peer != rank) EXPECT_EQ(VALUE(receive(plane, peer, "greeting")).payload, std::to_string(peer));
+  }
+}
+
+void await(const std::function<bool()>& condition) {
+  const absl::Time deadline = absl::Now() + kPatience;
+  while (!condition()) {
+    EXPECT(absl::Now() < deadline);
+    absl::SleepFor(absl::Milliseconds(1));
+  }
+}
+
+std::vector<std::string> proc_entries(const std::string& folder) {
+  std::vector<std::string> names;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/" + folder)) {
+    names.push_back(entry.path().filename());
+  }
+  return names;
+}
+
+}  // namespace meshcomm::test

@@ -1,0 +1,60 @@
+// Control planes in real processes, on a loopback port that the test holds.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "meshcomm/rendezvous/join.h"
+#include "tests/support/checks.h"
+#include "tests/support/processes.h"
+
+namespace meshcomm::test {
+
+using internal::ControlPlane;
+using Plane = std::unique_ptr<ControlPlane>;
+
+inline constexpr absl::Duration kPatience = absl::Seconds(60);
+
+// A free port, which nothing but a rank 0 can take while this lives.
+class HeldPort {
+ public:
+  explicit HeldPort(const std::string& address = "127.0.0.1");
+  int number() const { return number_; }
+  std::string address() const { return "127.0.0.1:" + std::to_string(number_); }
+
+ private:
+  internal::FileDescriptor socket_;
+  int number_;
+};
+
+// A count that forked processes share, to order their steps without using what is under test.
+class Counter {
+ public:
+  Counter();
+  void add() const;
+  void await(int count) const;
+
+ private:
+  std::shared_ptr<void> page_;
+};
+
+// On one host the links are Unix sockets; with a host for each rank they are TCP.
+enum class Hosts { one, many };
+
+internal::Joined join(const HeldPort& port, int rank, int size, Hosts hosts = Hosts::one,
+                      absl::Duration timeout = kPatience);
+// Calls `body` in `size` processes, each with a plane that has not been started.
+std::vector<Outcome> run_planes(int size, Hosts hosts, const std::function<void(ControlPlane&, int rank)>& body);
+
+absl::StatusOr<ControlPlane::Message> receive(ControlPlane& plane, int from, const std::string& topic = "");
+void send(ControlPlane& plane, int to, std::string payload, const std::string& topic = "");
+// Every rank sends to every other, and checks what it gets.
+void greet_all(ControlPlane& plane);
+// Polls, and fails the test after kPatience.
+void await(const std::function<bool()>& condition);
+// The entries of a folder under /proc/self.
+std::vector<std::string> proc_entries(const std::string& folder);
+
+}  // namespace meshcomm::test
