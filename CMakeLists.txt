@@ -41,6 +41,7 @@ target_link_libraries(meshcomm
           $<BUILD_INTERFACE:Asio::Asio> $<BUILD_INTERFACE:xxHash::xxhash>
           $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
+include(Cuda)
 include(Folders)
 meshcomm_folder(core)
 meshcomm_folder(rendezvous)

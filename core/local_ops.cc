@@ -7,6 +7,7 @@
 #include "meshcomm/core/cuda/device_ops.h"
 #include "meshcomm/core/errors.h"
 #include "meshcomm/core/shape_math.h"
+#include "meshcomm/core/tensor_state.h"
 
 namespace meshcomm::internal {
 
@@ -24,13 +25,31 @@ absl::Status check_reducible(DType dtype, ReduceOp op, int inputs) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<void>> allocate(int64_t bytes, Device device) {
+absl::StatusOr<std::shared_ptr<void>> allocate(int64_t bytes, Device device, std::optional<Stream> stream) {
   if (device.is_meta()) return std::shared_ptr<void>();
-  if (device.is_cuda()) return cuda::allocate(bytes, device);
+  if (device.is_cuda()) return cuda::allocate(bytes, device, stream);
   constexpr int64_t kCacheLine = 64;
   void* const memory = std::aligned_alloc(kCacheLine, round_up(std::max<int64_t>(bytes, 1), kCacheLine));
   if (memory == nullptr) return resource_error(absl::StrCat("allocate ", bytes, " bytes"), ENOMEM);
   return std::shared_ptr<void>(memory, std::free);
+}
+
+absl::StatusOr<Tensor> empty_for_stream(Dims shape, DType dtype, Device device, Stream stream) {
+  MESHCOMM_ASSIGN_OR_RETURN(const int64_t bytes, checked_nbytes(shape, dtype));
+  MESHCOMM_ASSIGN_OR_RETURN(const std::shared_ptr<void> storage, allocate(bytes, device, stream));
+  return Tensor::view(storage.get(), shape, dtype, device, {}, storage);
+}
+
+absl::Status keep_until_done(absl::Span<const Tensor> tensors, Stream stream) {
+  cuda::Owners owners;
+  Device device = Device::cpu();
+  for (const Tensor& tensor : tensors) {
+    const TensorState* const state = TensorAccess::state(tensor);
+    if (state == nullptr || !state->device.is_cuda() || state->owner.use_count() == 0) continue;
+    owners.push_back(state->owner);
+    device = state->device;
+  }
+  return owners.empty() ? absl::OkStatus() : cuda::keep_until_done(std::move(owners), device, stream);
 }
 
 absl::Status copy_boxes(absl::Span<const BoxCopy> copies, Device device, Stream stream) {

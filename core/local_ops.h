@@ -3,6 +3,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
@@ -11,8 +12,14 @@
 
 namespace meshcomm::internal {
 
-// Null for Device::meta().
-absl::StatusOr<std::shared_ptr<void>> allocate(int64_t bytes, Device device);
+// Null for Device::meta(). On a GPU, memory that is allocated for a stream is valid in that stream's order, and may be
+// dropped while that stream still uses it. Any other use needs keep_until_done().
+absl::StatusOr<std::shared_ptr<void>> allocate(int64_t bytes, Device device, std::optional<Stream> stream = {});
+absl::StatusOr<Tensor> empty_for_stream(Dims shape, DType dtype, Device device, Stream stream);
+
+// Keeps the storage of the CUDA tensors among these, which are of one device, until `stream` has done all that is now
+// on it; or, under capture, for as long as the graph lives.
+absl::Status keep_until_done(absl::Span<const Tensor> tensors, Stream stream);
 
 // The copies are independent of each other.
 absl::Status copy_boxes(absl::Span<const BoxCopy> copies, Device device, Stream stream);

@@ -49,6 +49,8 @@ std::optional<std::string> read_variable(const char* name) {
   return text;
 }
 
+std::optional<std::string> nccl_library_setting() { return read_variable("MESHCOMM_NCCL_LIBRARY"); }
+
 absl::StatusOr<Settings> Settings::from_env() {
   Settings settings;
   MESHCOMM_RETURN_IF_ERROR(read_keyword<DeviceKind>(

@@ -28,6 +28,9 @@ struct Settings {
   static absl::StatusOr<Settings> from_env();
 };
 
+// MESHCOMM_NCCL_LIBRARY: the file to load in place of libnccl.so.2. A process loads one, whatever its worlds.
+std::optional<std::string> nccl_library_setting();
+
 // The variable without its surrounding spaces; nothing if that leaves it empty.
 std::optional<std::string> read_variable(const char* name);
 

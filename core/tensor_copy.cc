@@ -12,19 +12,17 @@ namespace {
 
 absl::Status copy_within_device(const Tensor& to, const Tensor& from, Stream stream) {
   const internal::BoxCopy copy = internal::plan_copy(to, from);
-  return internal::copy_boxes({&copy, 1}, to.device(), stream);
+  MESHCOMM_RETURN_IF_ERROR(internal::copy_boxes({&copy, 1}, to.device(), stream));
+  return to.device().is_cuda() ? internal::keep_until_done({to, from}, stream) : absl::OkStatus();
 }
 
-absl::StatusOr<Tensor> packed_copy(const Tensor& tensor, Stream stream) {
-  MESHCOMM_ASSIGN_OR_RETURN(Tensor packed, Tensor::empty(tensor.shape(), tensor.dtype(), tensor.device()));
-  MESHCOMM_RETURN_IF_ERROR(copy_within_device(packed, tensor, stream));
-  return packed;
-}
-
-// Only flat buffers cross the bus, so a strided side is packed or unpacked on its own device.
+// Only flat buffers cross the bus, so a strided side is packed or unpacked on its own device. `stream` belongs to the
+// source if that is on a GPU, so a second GPU uses its default stream.
 absl::Status copy_between_devices(const Tensor& to, Tensor from, Stream stream) {
   if (!from.is_contiguous()) {
-    MESHCOMM_ASSIGN_OR_RETURN(from, packed_copy(from, stream));
+    MESHCOMM_ASSIGN_OR_RETURN(Tensor packed, internal::empty_for_stream(to.shape(), to.dtype(), from.device(), stream));
+    MESHCOMM_RETURN_IF_ERROR(copy_within_device(packed, from, stream));
+    from = std::move(packed);
   }
   Tensor landing = to;
   if (!to.is_contiguous()) {
@@ -32,7 +30,11 @@ absl::Status copy_between_devices(const Tensor& to, Tensor from, Stream stream) 
   }
   MESHCOMM_RETURN_IF_ERROR(
       internal::cuda::copy_between(landing.data(), to.device(), from.data(), from.device(), to.nbytes(), stream));
-  return to.is_contiguous() ? absl::OkStatus() : copy_within_device(to, landing, stream);
+  if (to.is_contiguous()) return absl::OkStatus();
+  if (to.device().is_cpu()) return copy_within_device(to, landing, stream);
+  if (from.device().is_cuda()) stream = nullptr;
+  MESHCOMM_RETURN_IF_ERROR(copy_within_device(to, landing, stream));
+  return internal::cuda::synchronize(to.device(), stream);
 }
 
 }  // namespace

@@ -73,4 +73,7 @@ struct CudaApi {
 // This process's table, which is never unloaded. Fails only if MESHCOMM_NCCL_LIBRARY cannot be loaded.
 absl::StatusOr<const CudaApi*> load_cuda_api();
 
+// The dlopen handle of the library that MESHCOMM_NCCL_LIBRARY names; null when that is unset.
+absl::StatusOr<void*> open_named_library();
+
 }  // namespace meshcomm::internal::cuda

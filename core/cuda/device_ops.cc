@@ -1,0 +1,173 @@
+#include "meshcomm/core/cuda/device_ops.h"
+
+#include <bit>
+
+#include "absl/functional/function_ref.h"
+#include "absl/strings/str_cat.h"
+#include "meshcomm/core/cuda/launches.h"
+#include "meshcomm/core/shape_math.h"
+
+namespace meshcomm::internal::cuda {
+namespace {
+
+absl::Status on_gpu(Device device, absl::FunctionRef<absl::Status(Gpu&)> body) {
+  MESHCOMM_ASSIGN_OR_RETURN(Gpu* const gpu, Gpu::get(device));
+  const DeviceScope scope(*gpu);
+  MESHCOMM_RETURN_IF_ERROR(scope.status());
+  return body(*gpu);
+}
+
+uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+// A misaligned access would be a fault that ends all work on the device.
+absl::Status check_aligned(uintptr_t addresses, DType dtype) {
+  if (addresses % (size_of(dtype) / (is_complex(dtype) ? 2 : 1)) == 0) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("a GPU cannot compute on ", to_string(dtype), " data that is not aligned to its elements."));
+}
+
+void add_box(CopyArgs& args, const BoxCopy& copy) {
+  uint64_t alignment = kWidestAccess | address_of(copy.to) | address_of(copy.from) | copy.run_bytes;
+  int64_t runs = 1;
+  const auto first_axis = static_cast<int16_t>(args.axis_count);
+  for (const BoxCopy::Axis& axis : copy.axes) {
+    alignment |= axis.to_stride | axis.from_stride;
+    runs *= axis.length;
+    args.axes[args.axis_count++] = {axis.length, axis.to_stride, axis.from_stride};
+  }
+  const int unit_bytes = 1 << std::countr_zero(alignment);
+  const int64_t run_units = copy.run_bytes / unit_bytes;
+  args.boxes[args.box_count++] = {.to = copy.to,
+                                  .from = copy.from,
+                                  .first_tile = args.tiles,
+                                  .units = runs * run_units,
+                                  .run_units = run_units,
+                                  .first_axis = first_axis,
+                                  .axis_count = static_cast<int16_t>(copy.axes.size()),
+                                  .unit_bytes = unit_bytes};
+  args.tiles += ceil_div(runs * run_units, kUnitsPerTile);
+}
+
+absl::Status copy_flat(std::byte* to, const std::byte* from, int64_t bytes, Device device, Stream stream) {
+  const BoxCopy copy{to, from, to == from ? 0 : bytes};
+  return cuda::copy_boxes({&copy, 1}, device, stream);
+}
+
+}  // namespace
+
+absl::Status launch_copies(Gpu& gpu, absl::Span<const BoxCopy> copies, Stream stream) {
+  while (!copies.empty()) {
+    CopyArgs args;
+    for (; !copies.empty() && args.box_count < CopyArgs::kMaxBoxes; copies.remove_prefix(1)) {
+      if (args.axis_count + copies.front().axes.size() > CopyArgs::kMaxAxes) break;
+      if (copies.front().run_bytes > 0) add_box(args, copies.front());
+    }
+    if (args.tiles > 0) MESHCOMM_RETURN_IF_ERROR(gpu.check(gpu.api().launch_copy(args, stream), "queue a copy"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status launch_reduction(Gpu& gpu, ReduceArgs& args, Stream stream) {
+  if (args.count == 0) return absl::OkStatus();
+  uintptr_t addresses = args.input_stride;
+  for_each_buffer(args, [&](const std::byte* buffer, int64_t, bool) { addresses |= address_of(buffer); });
+  MESHCOMM_RETURN_IF_ERROR(check_aligned(addresses, args.dtype));
+  args.is_aligned = addresses % kWidestAccess == 0;
+  return gpu.check(gpu.api().launch_reduce(args, stream), "queue a reduction");
+}
+
+absl::StatusOr<std::shared_ptr<void>> allocate(int64_t bytes, Device device, std::optional<Stream> stream) {
+  MESHCOMM_ASSIGN_OR_RETURN(Gpu* const gpu, Gpu::get(device));
+  const DeviceScope scope(*gpu);
+  MESHCOMM_RETURN_IF_ERROR(scope.status());
+  if (!stream) return gpu->allocate(bytes, std::nullopt);
+  MESHCOMM_ASSIGN_OR_RETURN(const StreamState state, gpu->inspect(*stream));
+  return gpu->allocate(bytes, state);
+}
+
+absl::Status keep_until_done(Owners owners, Device device, Stream stream) {
+  return on_gpu(device, [&](Gpu& gpu) -> absl::Status {
+    MESHCOMM_ASSIGN_OR_RETURN(const StreamState state, gpu.inspect(stream));
+    const auto is_ordered = [&](const std::shared_ptr<void>& owner) { return Gpu::is_ordered_by(owner, state); };
+    if (std::all_of(owners.begin(), owners.end(), is_ordered)) return absl::OkStatus();
+    gpu.release_finished(false);
+    return gpu.keep(std::move(owners), state).status();
+  });
+}
+
+absl::Status copy_boxes(absl::Span<const BoxCopy> copies, Device device, Stream stream) {
+  return on_gpu(device, [&](Gpu& gpu) { return launch_copies(gpu, copies, stream); });
+}
+
+absl::Status reduce_buffers(const Reduction& reduction, Device device, Stream stream) {
+  if (reduction.inputs.size() > ReduceArgs::kMaxInputs) {
+    return absl::ResourceExhaustedError(absl::StrCat("a GPU reduces at most ", ReduceArgs::kMaxInputs,
+                                                     " buffers at once, not ", reduction.inputs.size(), "."));
+  }
+  if (reduction.outputs.empty()) return absl::OkStatus();
+  const std::byte* result = reduction.inputs[0];
+  absl::Span<std::byte* const> copies = reduction.outputs;
+  if (reduction.inputs.size() > 1) {
+    ReduceArgs args;
+    args.count = reduction.count;
+    args.dtype = reduction.dtype;
+    args.op = reduction.op;
+    args.divisor = args.input_count = static_cast<int>(reduction.inputs.size());
+    args.output_count = std::min<int>(ReduceArgs::kMaxOutputs, static_cast<int>(copies.size()));
+    std::copy_n(reduction.inputs.begin(), args.input_count, args.inputs);
+    std::copy_n(copies.begin(), args.output_count, args.outputs);
+    MESHCOMM_RETURN_IF_ERROR(on_gpu(device, [&](Gpu& gpu) { return launch_reduction(gpu, args, stream); }));
+    result = copies[0];
+    copies.remove_prefix(args.output_count);
+  }
+  for (std::byte* const output : copies) {
+    MESHCOMM_RETURN_IF_ERROR(copy_flat(output, result, reduction.count * size_of(reduction.dtype), device, stream));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status fill_buffer(std::byte* to, absl::Span<const std::byte> element, int64_t count, Device device,
+                         Stream stream) {
+  if (count == 0) return absl::OkStatus();
+  FillArgs args{to, count * static_cast<int64_t>(element.size())};
+  for (size_t at = 0; at < kWidestAccess; ++at) {
+    args.pattern[(address_of(to) + at) % kWidestAccess] = element[at % element.size()];
+  }
+  return on_gpu(device, [&](Gpu& gpu) { return gpu.check(gpu.api().launch_fill(args, stream), "queue a fill"); });
+}
+
+absl::Status cast_buffer(std::byte* to, DType to_dtype, const std::byte* from, DType from_dtype, int64_t count,
+                         Device device, Stream stream) {
+  if (count == 0) return absl::OkStatus();
+  if (to_dtype == from_dtype) return copy_flat(to, from, count * size_of(to_dtype), device, stream);
+  MESHCOMM_RETURN_IF_ERROR(check_aligned(address_of(to), to_dtype));
+  MESHCOMM_RETURN_IF_ERROR(check_aligned(address_of(from), from_dtype));
+  const CastArgs args{to, from, count, to_dtype, from_dtype};
+  return on_gpu(device, [&](Gpu& gpu) { return gpu.check(gpu.api().launch_cast(args, stream), "queue a cast"); });
+}
+
+absl::Status copy_between(void* to, Device to_device, const void* from, Device from_device, int64_t bytes,
+                          Stream stream) {
+  const Device device = from_device.is_cuda() ? from_device : to_device;
+  const cudaMemcpyKind kind = !from_device.is_cuda() ? cudaMemcpyHostToDevice
+                              : to_device.is_cuda()  ? cudaMemcpyDeviceToDevice
+                                                     : cudaMemcpyDeviceToHost;
+  MESHCOMM_RETURN_IF_ERROR(on_gpu(device, [&](Gpu& gpu) -> absl::Status {
+    MESHCOMM_ASSIGN_OR_RETURN(const StreamState state, gpu.inspect(stream));
+    if (state.graph == nullptr) return gpu.check(gpu.api().memcpy_async(to, from, bytes, kind, stream), "copy");
+    return absl::FailedPreconditionError(
+        absl::StrCat("a copy from ", to_string(from_device), " to ", to_string(to_device),
+                     " waits for the stream, so it cannot be captured in a graph. Make it before the capture."));
+  }));
+  return synchronize(device, stream);
+}
+
+absl::Status synchronize(Device device, Stream stream) {
+  return on_gpu(device, [&](Gpu& gpu) -> absl::Status {
+    MESHCOMM_RETURN_IF_ERROR(gpu.check(gpu.api().stream_synchronize(stream), "finish the queued work"));
+    gpu.release_finished(true);
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace meshcomm::internal::cuda
