@@ -16,3 +16,4 @@ endfunction()
 
 add_subdirectory(core)
 add_subdirectory(rendezvous)
+add_subdirectory(dtensor)

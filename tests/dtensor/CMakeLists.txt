@@ -1,0 +1,1 @@
+meshcomm_test(dtensor layout_test.cc reference.cc)
