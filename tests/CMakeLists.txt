@@ -14,6 +14,7 @@ function(meshcomm_test name)
   catch_discover_tests(${name}_test TEST_PREFIX "${name}: " PROPERTIES LABELS ${name} TIMEOUT 300)
 endfunction()
 
+add_subdirectory(simulator)
 add_subdirectory(core)
 add_subdirectory(rendezvous)
 add_subdirectory(dtensor)
