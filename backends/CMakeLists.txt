@@ -1,1 +1,1 @@
-meshcomm_sources()
+add_subdirectory(shm)

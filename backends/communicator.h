@@ -24,6 +24,8 @@ class GroupMonitor {
   // This member needs `peer`, which has left the world, or has failed in this group or dropped it.
   virtual absl::Status report_lost(GroupRank peer) = 0;
   virtual absl::Status report_disagreement(GroupRank peer, Chain chain) = 0;
+  // In an uneven all_to_all, this member has `sent` elements for `peer`, which has room for `expected`.
+  virtual absl::Status report_unequal_counts(GroupRank peer, int64_t sent, int64_t expected) = 0;
   virtual absl::Status report_timeout(absl::Span<const GroupRank> awaited, absl::Duration timeout) = 0;
 };
 

@@ -1,1 +1,15 @@
-meshcomm_sources(PUBLIC_HEADERS op.h process_group.h world.h)
+meshcomm_sources(
+  PUBLIC_HEADERS op.h process_group.h world.h
+  SOURCES
+    batch.cc
+    channel.cc
+    flight_recorder.cc
+    group_health.cc
+    link_communicator.cc
+    op_checks.cc
+    process_group.cc
+    progress_thread.cc
+    roster.cc
+    set_up.cc
+    world.cc
+    world_state.cc)

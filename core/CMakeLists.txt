@@ -2,6 +2,7 @@ meshcomm_sources(
   PUBLIC_HEADERS call_options.h device.h dtype.h rank.h shape.h status_macros.h tensor.h work.h
   SOURCES
     box_copy.cc
+    bulk_copy.cc
     device.cc
     dtype.cc
     hash.cc

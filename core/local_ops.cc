@@ -1,5 +1,7 @@
 #include "meshcomm/core/local_ops.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstdlib>
 
@@ -28,9 +30,12 @@ absl::Status check_reducible(DType dtype, ReduceOp op, int inputs) {
 absl::StatusOr<std::shared_ptr<void>> allocate(int64_t bytes, Device device, std::optional<Stream> stream) {
   if (device.is_meta()) return std::shared_ptr<void>();
   if (device.is_cuda()) return cuda::allocate(bytes, device, stream);
-  constexpr int64_t kCacheLine = 64;
-  void* const memory = std::aligned_alloc(kCacheLine, round_up(std::max<int64_t>(bytes, 1), kCacheLine));
+  // Huge pages spare a large tensor most of its page faults.
+  constexpr int64_t kCacheLine = 64, kHugePage = 2 << 20;
+  const int64_t alignment = bytes >= 4 * kHugePage ? kHugePage : kCacheLine;
+  void* const memory = std::aligned_alloc(alignment, round_up(std::max<int64_t>(bytes, 1), alignment));
   if (memory == nullptr) return resource_error(absl::StrCat("allocate ", bytes, " bytes"), ENOMEM);
+  if (alignment == kHugePage) madvise(memory, bytes, MADV_HUGEPAGE);
   return std::shared_ptr<void>(memory, std::free);
 }
 

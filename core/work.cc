@@ -29,6 +29,7 @@ bool HostWork::done() {
 absl::Status HostWork::wait() {
   std::unique_lock lock(mutex_);
   finished_.wait(lock, [this] { return result_.has_value(); });
+  if (failure_seen_ && !result_->ok()) *failure_seen_ = true;
   return *result_;
 }
 

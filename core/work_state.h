@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 #include <optional>
@@ -19,6 +20,9 @@ class WorkState {
 // Work that a host thread does, under a deadline of its own, and then finishes.
 class HostWork final : public WorkState {
  public:
+  // `failure_seen`, if given, is set when a wait returns an error.
+  explicit HostWork(std::shared_ptr<std::atomic<bool>> failure_seen = {}) : failure_seen_(std::move(failure_seen)) {}
+
   void finish(absl::Status result);
 
   bool done() override;
@@ -26,6 +30,7 @@ class HostWork final : public WorkState {
   absl::Status wait_on(Stream) override { return wait(); }
 
  private:
+  const std::shared_ptr<std::atomic<bool>> failure_seen_;
   std::mutex mutex_;
   std::condition_variable finished_;
   std::optional<absl::Status> result_;  // Guarded by mutex_.

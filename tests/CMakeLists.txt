@@ -16,5 +16,6 @@ endfunction()
 
 add_subdirectory(simulator)
 add_subdirectory(core)
+add_subdirectory(collectives)
 add_subdirectory(rendezvous)
 add_subdirectory(dtensor)

@@ -1,0 +1,9 @@
+meshcomm_sources(SOURCES
+  arena.cc
+  endpoint.cc
+  mapped_collectives.cc
+  piped_collectives.cc
+  point_to_point.cc
+  shared_memory.cc
+  shm_communicator.cc
+  tuning.cc)

@@ -1,0 +1,114 @@
+#pragma once
+
+#include <hwy/cache_control.h>
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "meshcomm/backends/shm/segment.h"
+#include "meshcomm/backends/shm/shm_communicator.h"
+
+namespace meshcomm::internal::shm {
+
+// One member's hold on a group's shared memory, and its way of waiting for the others.
+//
+// A waiter spins, then yields, then sleeps. Before each sleep it looks for a reason that the wait can never end: the
+// group has failed, a peer has made other calls than it has, a peer that it needs is gone, or the deadline has passed.
+// So the fast path checks nothing but the value that it waits for.
+//
+// A writer looks for sleepers with no fence after its store, so it can miss one that is just dozing off. The first
+// sleep is short for that reason, and by the second the writer sees the flag.
+class Endpoint {
+ public:
+  Endpoint(Membership membership, GroupMonitor& monitor);
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  // The `distance`-th member after this one. Going round from there spreads the members over each other's memory.
+  int after(int distance) const { return rank_ + distance - (rank_ + distance >= size_ ? size_ : 0); }
+
+  Port& port(int member) const { return ports_[member]; }
+  Port& own_port() const { return ports_[rank_]; }
+  Lane& lane(int sender, int receiver) const { return lanes_[sender * size_ + receiver]; }
+  GroupMonitor& monitor() const { return monitor_; }
+
+  Arena& own_arena() const { return *membership_.own_arena; }
+  int64_t offset_of(const std::byte* data) const { return own_arena().offset_of(data).value_or(kUnmapped); }
+  std::byte* address(int member, int64_t offset) const { return membership_.arenas[member]->data() + offset; }
+
+  void begin_call(absl::Duration timeout) {
+    timeout_ = timeout;
+    deadline_.reset();
+  }
+
+  void enter_collective(uint64_t fingerprint) {
+    own_port().fingerprints[calls_ % kRememberedCalls].store(fingerprint, std::memory_order_relaxed);
+    own_port().calls.store(++calls_, std::memory_order_release);
+  }
+  uint64_t collectives_entered() const { return calls_; }
+  // A peer whose collectives differ from this member's, as far as both have come.
+  std::optional<int> find_disagreement() const;
+
+  // Waits within a collective for something that `peer` will do.
+  template <class Ready>
+  absl::Status await(int peer, Ready ready) {
+    return spin_until(ready) ? absl::OkStatus() : await_in_collective(peer, ready);
+  }
+
+  // Waits for something that any of the peers which `list_awaited` appends may do.
+  using ListAwaited = absl::FunctionRef<void(std::vector<GroupRank>&)>;
+  template <class Ready>
+  absl::Status await_any(ListAwaited list_awaited, Ready ready) {
+    return spin_until(ready) ? absl::OkStatus() : yield_then_sleep(kAnyone, list_awaited, ready);
+  }
+
+  // To be called after a store that `peer` may be waiting for.
+  void wake(int peer) const {
+    const uint32_t asleep_for = port(peer).asleep_for.load(std::memory_order_relaxed);
+    if (asleep_for == token_of(rank_) || asleep_for == kAnyone) [[unlikely]] {
+      wake_sleeper(peer);
+    }
+  }
+  void wake_peers() const {
+    for (int distance = 1; distance < size_; ++distance) wake(after(distance));
+  }
+
+  // A peer that has failed may have reused the memory that this member was copying. To be called after the copy.
+  absl::Status check_still_valid(int peer) const;
+
+  // Tells the peers, and ends every wait in the group that depends on it. Any thread may call it.
+  void close(PortState state) const;
+
+ private:
+  static constexpr uint32_t kAnyone = ~uint32_t{0};
+  static constexpr uint32_t token_of(int member) { return member + 1; }
+
+  template <class Ready>
+  bool spin_until(Ready& ready) const {
+    for (int spins = spins_; !ready(); --spins) {
+      if (spins == 0) return false;
+      hwy::Pause();
+    }
+    return true;
+  }
+
+  absl::Status await_in_collective(int peer, absl::FunctionRef<bool()> ready);
+  absl::Status yield_then_sleep(uint32_t token, ListAwaited list_awaited, absl::FunctionRef<bool()> ready);
+  // True when ready, false to sleep on, or the reason to stop.
+  absl::StatusOr<bool> diagnose(ListAwaited list_awaited, absl::FunctionRef<bool()> ready);
+  void wake_sleeper(int member) const;
+
+  const Membership membership_;
+  GroupMonitor& monitor_;
+  const int rank_, size_, spins_;
+  Port* const ports_;
+  Lane* const lanes_;
+  uint64_t calls_ = 0;
+  absl::Duration timeout_;
+  std::optional<absl::Duration> deadline_;  // On the steady clock. Set by the call's first slow wait.
+  std::vector<GroupRank> awaited_;
+};
+
+}  // namespace meshcomm::internal::shm

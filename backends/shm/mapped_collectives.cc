@@ -1,0 +1,135 @@
+#include "meshcomm/backends/shm/mapped_collectives.h"
+
+#include "meshcomm/core/bulk_copy.h"
+#include "meshcomm/core/reduction.h"
+#include "meshcomm/core/shape_math.h"
+
+namespace meshcomm::internal::shm {
+
+// A buffer that is absent or empty stands in nobody's way.
+MappedCollectives::Buffers MappedCollectives::own_buffers(const FlatOp& op) const {
+  return {op.in == nullptr ? 0 : endpoint_.offset_of(op.in), op.out == nullptr ? 0 : endpoint_.offset_of(op.out)};
+}
+
+const std::byte* MappedCollectives::in_of(int member, const FlatOp& op) const {
+  return member == endpoint_.rank() ? op.in : endpoint_.address(member, shown_[member].in);
+}
+
+std::byte* MappedCollectives::out_of(int member, const FlatOp& op) const {
+  return member == endpoint_.rank() ? op.out : endpoint_.address(member, shown_[member].out);
+}
+
+absl::Status MappedCollectives::show_buffers(const Collective& call) {
+  shown_[endpoint_.rank()] = own_buffers(*call.op);
+  return steps_.exchange(shown_[endpoint_.rank()], [&](int member, Buffers buffers) { shown_[member] = buffers; });
+}
+
+absl::Status MappedCollectives::show_buffers_and_counts(Collective& call) {
+  struct Offer {
+    int64_t target, count, largest;  // Where the reader's piece goes, its elements, and the writer's largest piece.
+  };
+  const FlatOp& op = *call.op;
+  const int rank = endpoint_.rank();
+  const auto offers = [&](int member, uint64_t step) {
+    return reinterpret_cast<Offer*>(steps_.slot(member, step).aligned);
+  };
+  shown_[rank] = own_buffers(op);
+
+  const uint64_t step = steps_.reserve(1);
+  MESHCOMM_RETURN_IF_ERROR(steps_.claim(step));
+  for (int member = 0; member < endpoint_.size(); ++member) {
+    const int64_t target = shown_[rank].out == kUnmapped ? kUnmapped : shown_[rank].out + call.out.offset(member);
+    offers(rank, step)[member] = {target, op.out_counts[member], call.largest};
+  }
+  steps_.publish(step);
+  MESHCOMM_RETURN_IF_ERROR(steps_.await_all(step));
+  for (int member = 0; member < endpoint_.size(); ++member) {
+    const Offer offer = offers(member, step)[rank];
+    if (offer.count != op.in_counts[member]) {
+      return endpoint_.monitor().report_unequal_counts(GroupRank(member), op.in_counts[member], offer.count);
+    }
+    shown_[member].out = offer.target;
+    call.largest = std::max(call.largest, offer.largest);
+  }
+  steps_.consume_below(step + 1);
+  return absl::OkStatus();
+}
+
+bool MappedCollectives::can_run(const Collective& call) const {
+  const OpKind kind = call.op->kind;
+  const bool pulls = kind == OpKind::scatter || is_reduction(kind);
+  const bool pushes = kind != OpKind::scatter && kind != OpKind::reduce_scatter;
+  return std::none_of(shown_.begin(), shown_.end(), [&](Buffers buffers) {
+    return (pulls && buffers.in == kUnmapped) || (pushes && buffers.out == kUnmapped);
+  });
+}
+
+absl::Status MappedCollectives::run(const Collective& call) {
+  work(call);
+  MESHCOMM_RETURN_IF_ERROR(steps_.barrier());
+  for (int distance = 1; distance < endpoint_.size(); ++distance) {
+    MESHCOMM_RETURN_IF_ERROR(endpoint_.check_still_valid(endpoint_.after(distance)));
+  }
+  return absl::OkStatus();
+}
+
+void MappedCollectives::work(const Collective& call) {
+  const FlatOp& op = *call.op;
+  const int rank = endpoint_.rank();
+  const int size = endpoint_.size();
+  // This member's share of a buffer that is not made of pieces.
+  const int64_t share = round_up(ceil_div(call.own_bytes, size), kApart);
+  const int64_t share_at = std::min(rank * share, call.own_bytes);
+  const int64_t share_bytes = std::min(share, call.own_bytes - share_at);
+
+  outputs_.clear();
+  const auto aim_at_all = [&](int64_t at) {
+    for (int distance = 0; distance < size; ++distance) outputs_.push_back(out_of(endpoint_.after(distance), op) + at);
+  };
+  switch (op.kind) {
+    case OpKind::broadcast:
+      aim_at_all(share_at);
+      return copy_to_outputs(in_of(call.root, op) + share_at, share_bytes, call.streaming);
+    case OpKind::all_gather:
+      aim_at_all(call.out.offset(rank));
+      return copy_to_outputs(op.in, call.own_bytes, call.streaming);
+    case OpKind::gather:
+      return copy_bytes(out_of(call.root, op) + call.out.offset(rank), op.in, call.own_bytes, call.streaming);
+    case OpKind::scatter:
+      return copy_bytes(op.out, in_of(call.root, op) + call.in.offset(rank), call.own_bytes, call.streaming);
+    case OpKind::all_to_all:
+      for (int distance = 0; distance < size; ++distance) {
+        const int member = endpoint_.after(distance);
+        // An uneven call has shown the piece itself.
+        const int64_t at = op.out_counts.empty() ? call.out.offset(rank) : 0;
+        copy_bytes(endpoint_.address(member, shown_[member].out + at), op.in + call.in.offset(member),
+                   call.in.bytes(member), call.streaming);
+      }
+      return;
+    case OpKind::all_reduce:
+      aim_at_all(share_at);
+      return reduce_to_outputs(op, share_at, share_bytes);
+    case OpKind::reduce:
+      outputs_.push_back(out_of(call.root, op) + share_at);
+      return reduce_to_outputs(op, share_at, share_bytes);
+    default:
+      outputs_.push_back(op.out);
+      return reduce_to_outputs(op, call.in.offset(rank), call.own_bytes);
+  }
+}
+
+void MappedCollectives::copy_to_outputs(const std::byte* from, int64_t bytes, bool streaming) const {
+  // Short enough that the source is fetched once and stays in the nearest caches for the other outputs.
+  constexpr int64_t kStretch = 64 << 10;
+  for (int64_t at = 0; at < bytes; at += kStretch) {
+    for (std::byte* const to : outputs_) copy_bytes(to + at, from + at, std::min(kStretch, bytes - at), streaming);
+  }
+}
+
+void MappedCollectives::reduce_to_outputs(const FlatOp& op, int64_t at, int64_t bytes) {
+  inputs_.clear();
+  for (int member = 0; member < endpoint_.size(); ++member) inputs_.push_back(in_of(member, op) + at);
+  reduce_on_cpu({inputs_, outputs_, bytes / size_of(op.dtype), op.dtype, op.reduce});
+}
+
+}  // namespace meshcomm::internal::shm

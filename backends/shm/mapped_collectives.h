@@ -1,0 +1,44 @@
+#pragma once
+
+#include <vector>
+
+#include "meshcomm/backends/shm/collective.h"
+#include "meshcomm/backends/shm/steps.h"
+
+namespace meshcomm::internal::shm {
+
+// Collectives on tensors in the members' arenas. In one step the members show each other where their buffers are.
+// If those that the operation needs are all mapped, each member copies or reduces its share straight from the sources
+// to the targets, and a second step tells everyone that the buffers are theirs again.
+class MappedCollectives {
+ public:
+  MappedCollectives(Endpoint& endpoint, Steps& steps) : endpoint_(endpoint), steps_(steps), shown_(endpoint.size()) {}
+
+  absl::Status show_buffers(const Collective& call);
+  // For an uneven all_to_all, where a member knows only its own counts: also compares them, and completes `largest`.
+  absl::Status show_buffers_and_counts(Collective& call);
+
+  // After one of those. All members get the same answer.
+  bool can_run(const Collective& call) const;
+  absl::Status run(const Collective& call);
+
+ private:
+  struct Buffers {
+    int64_t in, out;
+  };
+  Buffers own_buffers(const FlatOp& op) const;
+  const std::byte* in_of(int member, const FlatOp& op) const;
+  std::byte* out_of(int member, const FlatOp& op) const;
+
+  void work(const Collective& call);
+  void copy_to_outputs(const std::byte* from, int64_t bytes, bool streaming) const;
+  void reduce_to_outputs(const FlatOp& op, int64_t at, int64_t bytes);
+
+  Endpoint& endpoint_;
+  Steps& steps_;
+  std::vector<Buffers> shown_;
+  std::vector<const std::byte*> inputs_;
+  std::vector<std::byte*> outputs_;
+};
+
+}  // namespace meshcomm::internal::shm

@@ -1,0 +1,78 @@
+// The layout of a group's shared memory: a Port for each member, then a Lane for each ordered pair. It starts as
+// zeros. Each field has one writer, but for Port::asleep_for. A group touches only the lanes of pairs that use send
+// and recv, and those hold no bulk data.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+namespace meshcomm::internal::shm {
+
+inline constexpr int64_t kLine = 64;
+inline constexpr size_t kApart = 128;  // Processors fetch lines in pairs.
+
+inline constexpr int kSlots = 8;
+inline constexpr int64_t kSlotBytes = 128 << 10;
+// A slot has a line for each member.
+inline constexpr int kMaxMembers = kSlotBytes / kLine;
+// More than a member can run ahead of one that it agrees with, which the slots bound.
+inline constexpr int kRememberedCalls = 32;
+
+inline constexpr int kEnvelopes = 4;
+inline constexpr int64_t kEnvelopeBytes = 1024;
+
+// An arena offset that stands for memory which peers cannot reach.
+inline constexpr int64_t kUnmapped = -1;
+
+struct alignas(kApart) Slot {
+  std::atomic<uint64_t> stamp;  // The call's fingerprint plus the step's number, stored after the payload.
+  std::byte beside_stamp[kLine - sizeof(stamp)];
+  std::byte aligned[kSlotBytes];
+
+  // A payload that fits arrives in the same cache line as its stamp.
+  std::byte* payload(int64_t bytes) { return bytes <= int64_t{sizeof(beside_stamp)} ? beside_stamp : aligned; }
+};
+
+enum class PortState : uint32_t { open, retired, failed };
+
+struct Port {
+  // A futex: 0 while awake, else whom this member sleeps for. The peer that wakes it clears it.
+  alignas(kApart) std::atomic<uint32_t> asleep_for;
+  std::atomic<PortState> state;
+
+  // This member has no more use for anyone's steps below this one.
+  alignas(kApart) std::atomic<uint64_t> consumed;
+
+  // The collectives that this member has entered. Only a peer that is about to sleep reads them.
+  alignas(kApart) std::atomic<uint64_t> calls;
+  std::atomic<uint64_t> fingerprints[kRememberedCalls];
+
+  Slot slots[kSlots];
+  alignas(kApart) std::byte send_slots[kSlots][kSlotBytes];  // Lent to one send at a time.
+};
+
+struct alignas(kLine) Envelope {
+  std::atomic<uint64_t> number;  // Counting from 1, stored last.
+  uint64_t fingerprint;
+  int64_t source;  // The sender's buffer.
+  std::byte payload[kEnvelopeBytes];
+};
+
+struct Lane {
+  // The sender's.
+  alignas(kApart) std::atomic<uint64_t> chunks_written;
+  Envelope envelopes[kEnvelopes];
+
+  // The receiver's.
+  alignas(kApart) std::atomic<uint64_t> answered;  // The message that `target` is for.
+  int64_t target;                                  // The receiver's buffer.
+  std::atomic<uint64_t> chunks_read;
+  std::atomic<uint64_t> received;
+};
+
+constexpr int64_t segment_bytes(int64_t members) {
+  return members * int64_t{sizeof(Port)} + members * members * int64_t{sizeof(Lane)};
+}
+
+}  // namespace meshcomm::internal::shm

@@ -1,0 +1,120 @@
+#include "meshcomm/backends/shm/shm_communicator.h"
+
+#include "absl/strings/str_cat.h"
+#include "meshcomm/backends/shm/mapped_collectives.h"
+#include "meshcomm/backends/shm/piped_collectives.h"
+#include "meshcomm/backends/shm/point_to_point.h"
+#include "meshcomm/backends/shm/tuning.h"
+
+namespace meshcomm::internal::shm {
+namespace {
+
+class ShmCommunicator final : public Communicator {
+ public:
+  ShmCommunicator(Membership membership, GroupMonitor& monitor) : endpoint_(std::move(membership), monitor) {}
+
+  absl::Status run(absl::Span<const FlatOp> batch, const CallContext& call) override {
+    endpoint_.begin_call(call.timeout);
+    absl::Status status = run_batch(batch);
+    if (!status.ok()) [[unlikely]] {
+      abort();
+      for (const FlatOp& op : batch) endpoint_.own_arena().quarantine(op.out);
+    }
+    return status;
+  }
+
+  void abort() override { endpoint_.close(PortState::failed); }
+  void retire() override { endpoint_.close(PortState::retired); }
+  bool is_settled() override { return all_arrived() && !endpoint_.find_disagreement(); }
+
+  absl::Status finish(const CallContext& call) override {
+    endpoint_.begin_call(call.timeout);
+    const auto list_awaited = [&](std::vector<GroupRank>& awaited) {
+      for (int member = 0; member < endpoint_.size(); ++member) {
+        if (!has_arrived(member)) awaited.emplace_back(member);
+      }
+    };
+    MESHCOMM_RETURN_IF_ERROR(endpoint_.await_any(list_awaited, [&] { return all_arrived(); }));
+    const std::optional<int> peer = endpoint_.find_disagreement();
+    return peer ? endpoint_.monitor().report_disagreement(GroupRank(*peer), Chain::collectives) : absl::OkStatus();
+  }
+
+ private:
+  absl::Status run_batch(absl::Span<const FlatOp> batch) {
+    bool has_point_to_point = false;
+    for (const FlatOp& op : batch) {
+      if (is_point_to_point(op.kind)) {
+        has_point_to_point = true;
+      } else {
+        MESHCOMM_RETURN_IF_ERROR(run_collective(op));
+      }
+    }
+    return has_point_to_point ? point_to_point_.run(batch) : absl::OkStatus();
+  }
+
+  // Picks the path from what all members know.
+  absl::Status run_collective(const FlatOp& op) {
+    steps_.begin_call(op.fingerprint);
+    call_.op = &op;
+    call_.root = op.peer.value();
+    call_.own_bytes = op.count * size_of(op.dtype);
+    call_.in.assign(op, op.in_counts);
+    call_.out.assign(op, op.out_counts);
+    call_.largest = std::max(call_.in.largest(), call_.out.largest());
+    call_.streaming = false;
+
+    const bool counts_are_private = op.kind == OpKind::all_to_all && !op.in_counts.empty();
+    if (counts_are_private) {
+      MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers_and_counts(call_));
+    }
+    if (call_.largest < kMappedFromBytes) return piped_.run(call_);
+    if (!counts_are_private) {
+      MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers(call_));
+    }
+    call_.streaming = outgrows_cache(footprint(op.kind));
+    return mapped_.can_run(call_) ? mapped_.run(call_) : piped_.run(call_);
+  }
+
+  // About how much memory the call goes through, over all members.
+  int64_t footprint(OpKind kind) const {
+    const int64_t members = endpoint_.size();
+    const bool all_pairs = kind == OpKind::all_gather || kind == OpKind::all_to_all;
+    return call_.largest * members * (kind == OpKind::broadcast ? 1 : all_pairs ? members + 1 : 2);
+  }
+
+  // Whether `member` has come to every call in which this one sent something.
+  bool has_arrived(int member) const {
+    return endpoint_.port(member).calls.load(std::memory_order_acquire) >= steps_.last_call_sent() &&
+           point_to_point_.all_received_by(member);
+  }
+
+  bool all_arrived() const {
+    for (int member = 0; member < endpoint_.size(); ++member) {
+      if (!has_arrived(member)) return false;
+    }
+    return true;
+  }
+
+  Endpoint endpoint_;
+  Steps steps_{endpoint_};
+  PipedCollectives piped_{endpoint_, steps_};
+  MappedCollectives mapped_{endpoint_, steps_};
+  PointToPoint point_to_point_{endpoint_};
+  Collective call_;
+};
+
+}  // namespace
+
+absl::StatusOr<FileDescriptor> create_segment(int members) {
+  if (members > kMaxMembers) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat(members, " ranks on one host are past the limit of ", kMaxMembers, "."));
+  }
+  return SharedMemory::create("meshcomm group", segment_bytes(members));
+}
+
+std::unique_ptr<Communicator> make_communicator(Membership membership, GroupMonitor& monitor) {
+  return std::make_unique<ShmCommunicator>(std::move(membership), monitor);
+}
+
+}  // namespace meshcomm::internal::shm

@@ -1,0 +1,27 @@
+// The backend for CPU tensors within one host.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "meshcomm/backends/communicator.h"
+#include "meshcomm/backends/shm/arena.h"
+#include "meshcomm/backends/shm/shared_memory.h"
+
+namespace meshcomm::internal::shm {
+
+// One member makes a group's segment and hands it to the others.
+absl::StatusOr<FileDescriptor> create_segment(int members);
+
+struct Membership {
+  GroupRank rank;
+  std::shared_ptr<SharedMemory> segment;
+  std::shared_ptr<Arena> own_arena;
+  std::vector<std::shared_ptr<SharedMemory>> arenas;  // Of each member, in group order.
+  bool crowded = false;                               // The host has more ranks than cores, so spinning is waste.
+};
+
+// `monitor` outlives the result.
+std::unique_ptr<Communicator> make_communicator(Membership membership, GroupMonitor& monitor);
+
+}  // namespace meshcomm::internal::shm

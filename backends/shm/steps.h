@@ -1,0 +1,110 @@
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "meshcomm/backends/shm/endpoint.h"
+#include "meshcomm/core/status_macros.h"
+
+namespace meshcomm::internal::shm {
+
+// The protocol under every collective. A call takes a number of steps that all members work out alike, and steps are
+// numbered through the group's life. In step s a member may write its own slot s % kSlots, and read the others'.
+//
+//  - A writer claims the slot, which waits until all peers have consumed step s - kSlots. It fills it and publishes
+//    the stamp. It does not wait for its readers.
+//  - A reader waits for the stamp that its own fingerprint gives. A member that made a different call never shows
+//    that stamp, so no wrong payload is ever read.
+//  - Every member consumes every step, in order, whether or not it reads it.
+class Steps {
+ public:
+  explicit Steps(Endpoint& endpoint) : endpoint_(endpoint), consumed_by_(endpoint.size()) {}
+
+  void begin_call(uint64_t fingerprint) {
+    fingerprint_ = fingerprint;
+    call_start_ = next_;
+    endpoint_.enter_collective(fingerprint);
+  }
+
+  // Returns the first of the call's next `count` steps.
+  uint64_t reserve(int64_t count) { return std::exchange(next_, next_ + count); }
+
+  absl::Status claim(uint64_t step) { return step < claimable_below_ ? absl::OkStatus() : await_readers(step); }
+
+  Slot& own_slot(uint64_t step) const { return slot(endpoint_.rank(), step); }
+  Slot& slot(int member, uint64_t step) const { return endpoint_.port(member).slots[step % kSlots]; }
+
+  void publish(uint64_t step) {
+    own_slot(step).stamp.store(fingerprint_ + step, std::memory_order_release);
+    last_call_sent_ = endpoint_.collectives_entered();
+    endpoint_.wake_peers();
+  }
+
+  absl::Status await(int peer, uint64_t step) {
+    const std::atomic<uint64_t>& stamp = slot(peer, step).stamp;
+    const uint64_t expected = fingerprint_ + step;
+    MESHCOMM_RETURN_IF_ERROR(endpoint_.await(peer, [&] { return stamp.load(std::memory_order_acquire) == expected; }));
+    // It is in this call, so it is done with the earlier ones. Knowing that spares claim() a cache miss.
+    consumed_by_[peer] = std::max(consumed_by_[peer], call_start_);
+    return absl::OkStatus();
+  }
+
+  absl::Status await_all(uint64_t step) {
+    for (int distance = 1; distance < endpoint_.size(); ++distance) {
+      MESHCOMM_RETURN_IF_ERROR(await(endpoint_.after(distance), step));
+    }
+    return absl::OkStatus();
+  }
+
+  void consume_below(uint64_t step) {
+    endpoint_.own_port().consumed.store(step, std::memory_order_release);
+    endpoint_.wake_peers();
+  }
+
+  // One step in which every member writes a `T` and then reads everyone's.
+  template <class T, class Read>
+  absl::Status exchange(const T& mine, Read read) {
+    const uint64_t step = reserve(1);
+    MESHCOMM_RETURN_IF_ERROR(claim(step));
+    *reinterpret_cast<T*>(own_slot(step).payload(sizeof(T))) = mine;
+    publish(step);
+    MESHCOMM_RETURN_IF_ERROR(await_all(step));
+    for (int member = 0; member < endpoint_.size(); ++member) {
+      if (member != endpoint_.rank()) read(member, *reinterpret_cast<const T*>(slot(member, step).payload(sizeof(T))));
+    }
+    consume_below(step + 1);
+    return absl::OkStatus();
+  }
+
+  absl::Status barrier() {
+    return exchange(std::byte{}, [](int, std::byte) {});
+  }
+
+  // How many collectives this member had entered when it last published.
+  uint64_t last_call_sent() const { return last_call_sent_; }
+
+ private:
+  absl::Status await_readers(uint64_t step) {
+    uint64_t slowest = ~uint64_t{0};
+    for (int distance = 1; distance < endpoint_.size(); ++distance) {
+      const int peer = endpoint_.after(distance);
+      uint64_t& consumed = consumed_by_[peer];
+      if (consumed + kSlots <= step) {
+        MESHCOMM_RETURN_IF_ERROR(endpoint_.await(peer, [&] {
+          consumed = endpoint_.port(peer).consumed.load(std::memory_order_acquire);
+          return consumed + kSlots > step;
+        }));
+      }
+      slowest = std::min(slowest, consumed);
+    }
+    claimable_below_ = slowest + kSlots;
+    return absl::OkStatus();
+  }
+
+  Endpoint& endpoint_;
+  uint64_t fingerprint_ = 0;
+  uint64_t next_ = 0, call_start_ = 0, claimable_below_ = kSlots, last_call_sent_ = 0;
+  std::vector<uint64_t> consumed_by_;  // At least this much, for each peer.
+};
+
+}  // namespace meshcomm::internal::shm

@@ -1,0 +1,30 @@
+// Where one way of moving bytes gives way to another.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+#include "meshcomm/backends/shm/segment.h"
+
+namespace meshcomm::internal::shm {
+
+// From here on, copying once pays for the two extra steps that show the buffers and hand them back.
+inline constexpr int64_t kMappedFromBytes = 16 << 10;
+
+// Up to here, a reduction's time is in its steps, so each member reads all the inputs and saves one.
+inline constexpr int64_t kOnePhaseUpToBytes = 32 << 10;
+
+inline constexpr int64_t kSmallestChunkBytes = 8 << 10;
+
+// A message is cut into several chunks, so that writer and reader copy at once, but not into tiny ones.
+constexpr int64_t chunk_bytes(int64_t bytes) {
+  if (bytes <= kSmallestChunkBytes) return bytes;
+  return std::clamp(static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes) / 8)), kSmallestChunkBytes,
+                    kSlotBytes);
+}
+
+// Whether a call whose buffers come to `bytes` over all members would only flush the cache by writing through it.
+bool outgrows_cache(int64_t bytes);
+
+}  // namespace meshcomm::internal::shm

@@ -1,0 +1,210 @@
+#include "meshcomm/collectives/channel.h"
+
+#include <algorithm>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "meshcomm/core/errors.h"
+#include "meshcomm/core/work_state.h"
+
+namespace meshcomm::internal {
+namespace {
+
+// A group keeps this much scratch between calls. More goes back to the arena, whose cache all groups share.
+constexpr int64_t kKeptScratchBytes = 64 << 20;
+
+void view_all(absl::Span<const Op> ops, std::vector<OpView>& views) {
+  views.clear();
+  for (const Op& op : ops) views.push_back(view_of(op));
+}
+
+}  // namespace
+
+// A thread's right to issue calls. Two threads in one group would each see an order that the other upsets.
+class Channel::Turn {
+ public:
+  explicit Turn(Channel& channel) : in_call_(channel.in_call_), granted_(!in_call_.exchange(true)) {}
+  Turn(const Turn&) = delete;
+  ~Turn() {
+    if (granted_) in_call_.store(false, std::memory_order_release);
+  }
+  bool granted() const { return granted_; }
+
+ private:
+  std::atomic<bool>& in_call_;
+  const bool granted_;
+};
+
+Channel::Channel(WorldState& owner, WorldContext& world, Roster roster, uint64_t id)
+    : owner_(owner),
+      world_(world),
+      roster_(std::move(roster)),
+      id_(id),
+      spans_hosts_(std::any_of(roster_.members().begin(), roster_.members().end(),
+                               [&](GlobalRank member) {
+                                 return world.hosts[member.value()] != world.hosts[world.control->rank().value()];
+                               })),
+      health_(world, roster_, id, recorder_, [this] { end_waits(); }) {}
+
+void Channel::open(std::unique_ptr<Communicator> host_communicator) {
+  const std::scoped_lock lock(opening_);
+  host_communicator_ = std::move(host_communicator);
+  if (host_communicator_ && health_.failed()) host_communicator_->abort();
+  executing_ = false;
+}
+
+void Channel::end_waits() {
+  const std::scoped_lock lock(opening_);
+  if (host_communicator_) host_communicator_->abort();
+}
+
+absl::Status Channel::busy_error() const {
+  return absl::FailedPreconditionError(
+      absl::StrCat("another thread is in a call on ", roster_.describe(), ". Give each thread a group of its own."));
+}
+
+absl::Status Channel::show(absl::Status status) {
+  if (!status.ok()) health_.seen()->store(true);
+  return status;
+}
+
+absl::Status Channel::run(absl::Span<const OpView> ops, const CallOptions& options, CallSource source) {
+  const Turn turn(*this);
+  return turn.granted() ? run_in_turn(ops, options, source) : busy_error();
+}
+
+absl::Status Channel::run(absl::Span<const Op> ops, const CallOptions& options, CallSource source) {
+  const Turn turn(*this);
+  if (!turn.granted()) return busy_error();
+  view_all(ops, views_);
+  return run_in_turn(views_, options, source);
+}
+
+absl::Status Channel::run_in_turn(absl::Span<const OpView> ops, const CallOptions& options, CallSource source) {
+  MESHCOMM_RETURN_IF_ERROR(admit(ops, options, source, batch_));
+  if (!progress_.idle()) progress_.drain();
+  return show(execute_on_cpu(batch_, options.timeout.value_or(world_.timeout)));
+}
+
+absl::StatusOr<Work> Channel::start(absl::Span<const Op> ops, const CallOptions& options, CallSource source) {
+  const Turn turn(*this);
+  if (!turn.granted()) return busy_error();
+  struct Started {
+    std::vector<Op> ops;  // Keeps the tensors alive.
+    Batch batch;
+  };
+  auto started = std::make_shared<Started>();
+  started->ops.assign(ops.begin(), ops.end());
+  view_all(started->ops, views_);
+  MESHCOMM_RETURN_IF_ERROR(admit(views_, options, source, started->batch));
+
+  auto work = std::make_shared<HostWork>(health_.seen());
+  progress_.push(
+      [this, work, started = std::move(started), timeout = options.timeout.value_or(world_.timeout)]() mutable {
+        absl::Status result = execute_on_cpu(started->batch, timeout);
+        started.reset();
+        work->finish(std::move(result));
+      });
+  return Work(std::move(work));
+}
+
+absl::Status Channel::admit(absl::Span<const OpView> ops, const CallOptions& options, CallSource source, Batch& batch) {
+  if (world_.closed) [[unlikely]] {
+    return absl::FailedPreconditionError(absl::StrCat("a call on ", roster_.describe(), ": its world is closed."));
+  }
+  if (health_.failed()) [[unlikely]] {
+    return show(health_.status());
+  }
+  if (const absl::Status reason = check(ops, options, source, batch); !reason.ok()) [[unlikely]] {
+    return refuse(ops, reason, source.origin);
+  }
+  batch.fingerprint(ops, options.label, source.origin, chains_);
+  return absl::OkStatus();
+}
+
+absl::Status Channel::check(absl::Span<const OpView> ops, const CallOptions& options, CallSource source,
+                            Batch& batch) const {
+  if (options.timeout && *options.timeout <= absl::ZeroDuration()) {
+    return absl::InvalidArgumentError("the timeout must be above zero.");
+  }
+  MESHCOMM_RETURN_IF_ERROR(batch.check(ops, roster_));
+  if (ops.size() > 1 && source.from_user) MESHCOMM_RETURN_IF_ERROR(check_independent(batch.checked()));
+  if (batch.device().is_cuda()) return absl::FailedPreconditionError("this meshcomm was built without NCCL.");
+  if (spans_hosts_ && batch.has_tensors() && !source.is_metadata) {
+    return absl::FailedPreconditionError(
+        "the members are on several hosts, and this meshcomm moves CPU tensors only within one.");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Channel::refuse(absl::Span<const OpView> ops, const absl::Status& reason, Origin origin) {
+  bool has_collective = false;
+  for (const OpView& op : ops) {
+    has_collective |= !is_point_to_point(op.kind);
+    const std::optional<GroupRank> peer = roster_.find(op.peer);
+    if (is_point_to_point(op.kind) && peer) chains_.append_refusal(op.kind, *peer);
+  }
+  if (has_collective) chains_.append_refusal(OpKind::barrier, GroupRank(0));
+  const char* const call = origin.name != nullptr ? origin.name : ops.size() == 1 ? name_of(ops[0].kind) : "a batch";
+  return with_context(reason, absl::StrCat(call, " on ", roster_.describe()));
+}
+
+void Channel::note_refusal() {
+  if (const Turn turn(*this); turn.granted()) chains_.append_refusal(OpKind::barrier, GroupRank(0));
+}
+
+absl::Status Channel::execute_on_cpu(Batch& batch, absl::Duration timeout) {
+  if (health_.failed()) return health_.status();
+  for (const CallRecord& record : batch.records()) recorder_.note(record);
+  executing_.store(true, std::memory_order_relaxed);
+  const absl::Cleanup done = [this] {
+    executing_.store(false, std::memory_order_relaxed);
+    if (scratch_bytes_ <= kKeptScratchBytes) return;
+    scratch_.reset();
+    scratch_bytes_ = 0;
+  };
+
+  if (batch.scratch_bytes() > scratch_bytes_) {
+    scratch_.reset();
+    absl::StatusOr<std::shared_ptr<void>> scratch = world_.allocate_shared(batch.scratch_bytes());
+    if (!scratch.ok()) {
+      const std::string rank = world_.control->describe(world_.control->rank());
+      return health_.fail(with_context(scratch.status(), absl::StrCat(health_.current_call(), ": ", rank)));
+    }
+    scratch_ = *std::move(scratch);
+    scratch_bytes_ = batch.scratch_bytes();
+  }
+  batch.flatten(static_cast<std::byte*>(scratch_.get()));
+  for (const BoxCopy& pack : batch.packs()) copy_on_cpu(pack);
+  if (!batch.flat().empty()) MESHCOMM_RETURN_IF_ERROR(host_communicator_->run(batch.flat(), {timeout}));
+  for (const BoxCopy& unpack : batch.unpacks()) copy_on_cpu(unpack);
+  count_traffic(batch.flat(), roster_.rank(), roster_.size(), traffic_);
+  return absl::OkStatus();
+}
+
+Traffic Channel::traffic() {
+  progress_.drain();
+  return traffic_;
+}
+
+bool Channel::try_retire() {
+  if (!progress_.idle()) return false;
+  if (!host_communicator_ || health_.failed()) return true;
+  host_communicator_->retire();
+  return host_communicator_->is_settled();
+}
+
+void Channel::retire() {
+  while (in_call_) absl::SleepFor(absl::Milliseconds(1));
+  progress_.drain();
+  const std::scoped_lock lock(opening_);
+  if (host_communicator_) host_communicator_->retire();
+}
+
+void Channel::finish() {
+  // A failure stays in health_.
+  if (host_communicator_ && !health_.failed()) host_communicator_->finish({world_.timeout}).IgnoreError();
+}
+
+}  // namespace meshcomm::internal

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+#include "meshcomm/collectives/batch.h"
+#include "meshcomm/collectives/group_health.h"
+#include "meshcomm/collectives/progress_thread.h"
+
+namespace meshcomm::internal {
+
+class WorldState;
+
+// How a call came in.
+struct CallSource {
+  Origin origin = {};
+  bool from_user = true;     // Its operations have not been planned to be independent.
+  bool is_metadata = false;  // Small enough for the control links, where nothing else joins the members.
+};
+
+// One member's end of one group: the path that every operation goes down. Its world owns it.
+class Channel {
+ public:
+  Channel(WorldState& owner, WorldContext& world, Roster roster, uint64_t id);
+
+  WorldState& owner() const { return owner_; }
+  WorldContext& world() const { return world_; }
+  const Roster& roster() const { return roster_; }
+  uint64_t id() const { return id_; }
+  GroupHealth& health() { return health_; }
+  bool spans_hosts() const { return spans_hosts_; }
+
+  // Ends the set-up. A group of one has no communicator.
+  void open(std::unique_ptr<Communicator> host_communicator);
+
+  absl::Status run(absl::Span<const OpView> ops, const CallOptions& options, CallSource source = {});
+  absl::Status run(absl::Span<const Op> ops, const CallOptions& options, CallSource source);
+  absl::StatusOr<Work> start(absl::Span<const Op> ops, const CallOptions& options, CallSource source);
+  void note_refusal();
+
+  // Returns `status`, noting that the user now knows of the group's failure if that is what it is.
+  absl::Status show(absl::Status status);
+
+  bool is_executing() const { return executing_.load(std::memory_order_relaxed); }
+  Traffic traffic();
+
+  // For a group with no handles left: whether it is idle and has nothing more to learn. Never waits.
+  bool try_retire();
+  // The two halves of closing, once the world is marked closed. All groups retire before any finishes, or two ranks
+  // could each wait for the other to check what it sent.
+  void retire();
+  void finish();
+
+ private:
+  class Turn;
+
+  absl::Status run_in_turn(absl::Span<const OpView> ops, const CallOptions& options, CallSource source);
+  // Checks and fingerprints a call, or refuses it.
+  absl::Status admit(absl::Span<const OpView> ops, const CallOptions& options, CallSource source, Batch& batch);
+  absl::Status check(absl::Span<const OpView> ops, const CallOptions& options, CallSource source, Batch& batch) const;
+  absl::Status refuse(absl::Span<const OpView> ops, const absl::Status& reason, Origin origin);
+  absl::Status execute_on_cpu(Batch& batch, absl::Duration timeout);
+  absl::Status busy_error() const;
+  void end_waits();
+
+  WorldState& owner_;
+  WorldContext& world_;
+  const Roster roster_;
+  const uint64_t id_;
+  const bool spans_hosts_;
+  FlightRecorder recorder_;
+  GroupHealth health_;
+
+  std::mutex opening_;  // Orders open() and end_waits().
+  std::unique_ptr<Communicator> host_communicator_;
+
+  // For the thread whose turn it is.
+  std::atomic<bool> in_call_ = false;
+  Chains chains_;
+  std::vector<OpView> views_;
+  Batch batch_;
+
+  // For the thread that executes: the caller's when the progress thread is idle.
+  std::atomic<bool> executing_ = true;
+  std::shared_ptr<void> scratch_;
+  int64_t scratch_bytes_ = 0;
+  Traffic traffic_;
+
+  ProgressThread progress_;  // Last, so that its tasks end first.
+};
+
+}  // namespace meshcomm::internal

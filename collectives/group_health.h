@@ -1,0 +1,54 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "meshcomm/backends/communicator.h"
+#include "meshcomm/collectives/flight_recorder.h"
+#include "meshcomm/collectives/world_context.h"
+
+namespace meshcomm::internal {
+
+// A group's first failure, and the enquiries among its members that turn a backend's report into a diagnosis. A cause
+// is shown on every member, so it names ranks outright and never says "this rank". Any thread may call any method.
+class GroupHealth final : public GroupMonitor {
+ public:
+  // `end_waits` is called once, when the group fails.
+  GroupHealth(WorldContext& world, const Roster& roster, uint64_t channel, const FlightRecorder& recorder,
+              std::function<void()> end_waits);
+
+  bool failed() const { return cause_.is_set(); }
+  absl::Status status() const override { return cause_.get(); }
+  bool has_left(GroupRank peer) override;
+
+  absl::Status fail(absl::Status cause) override;
+  absl::Status report_lost(GroupRank peer) override;
+  absl::Status report_disagreement(GroupRank peer, Chain chain) override;
+  absl::Status report_unequal_counts(GroupRank peer, int64_t sent, int64_t expected) override;
+  absl::Status report_timeout(absl::Span<const GroupRank> awaited, absl::Duration timeout) override;
+
+  // Fails the group with a cause that the other members are being told by someone else.
+  bool adopt(const absl::Status& cause);
+
+  // Set once the user has been given the failure, so that close() need not repeat it.
+  const std::shared_ptr<std::atomic<bool>>& seen() const { return seen_; }
+
+  // Answers to other members' questions.
+  std::string history(Chain chain, GroupRank peer) const;
+  std::string current_call() const;  // all_reduce(float32[4], sum) on the world group (global ranks 0,1)
+
+ private:
+  std::string name(GroupRank member) const { return world_.control->describe(roster_.member(member)); }
+
+  WorldContext& world_;
+  const Roster& roster_;
+  const uint64_t channel_;
+  const FlightRecorder& recorder_;
+  const std::function<void()> end_waits_;
+  FirstCause cause_;
+  const std::shared_ptr<std::atomic<bool>> seen_ = std::make_shared<std::atomic<bool>>(false);
+};
+
+}  // namespace meshcomm::internal

@@ -1,0 +1,140 @@
+#include "meshcomm/collectives/process_group.h"
+
+#include <numeric>
+
+#include "meshcomm/collectives/channel.h"
+#include "meshcomm/collectives/group_access.h"
+#include "meshcomm/core/errors.h"
+
+namespace meshcomm {
+namespace {
+
+using internal::Channel;
+using internal::OpKind;
+using internal::OpView;
+
+absl::Status no_group() { return internal::empty_handle_error("ProcessGroup"); }
+
+absl::Status run_one(const std::shared_ptr<Channel>& channel, const OpView& op, const CallOptions& options,
+                     internal::CallSource source = {}) {
+  return channel ? channel->run({&op, 1}, options, source) : no_group();
+}
+
+}  // namespace
+
+GroupRank ProcessGroup::rank() const { return channel_ ? channel_->roster().rank() : GroupRank(-1); }
+int ProcessGroup::size() const { return channel_ ? channel_->roster().size() : 0; }
+
+absl::Span<const GlobalRank> ProcessGroup::members() const {
+  return channel_ ? channel_->roster().members() : absl::Span<const GlobalRank>();
+}
+
+absl::StatusOr<GroupRank> ProcessGroup::to_group_rank(Rank rank) const {
+  if (!channel_) return no_group();
+  const internal::Roster& roster = channel_->roster();
+  if (const std::optional<GroupRank> found = roster.find(rank)) return *found;
+  return internal::with_context(roster.not_a_member(rank, "rank"), roster.describe());
+}
+
+absl::StatusOr<GlobalRank> ProcessGroup::to_global_rank(Rank rank) const {
+  MESHCOMM_ASSIGN_OR_RETURN(const GroupRank found, to_group_rank(rank));
+  return channel_->roster().member(found);
+}
+
+absl::Status ProcessGroup::status() const {
+  return channel_ ? channel_->show(channel_->health().status()) : no_group();
+}
+
+absl::Status ProcessGroup::broadcast(const Tensor& tensor, Rank root, const CallOptions& options) const {
+  return run_one(channel_, {OpKind::broadcast, &tensor, &tensor, root}, options);
+}
+
+absl::Status ProcessGroup::all_reduce(const Tensor& tensor, ReduceOp reduce, const CallOptions& options) const {
+  return run_one(channel_, {.kind = OpKind::all_reduce, .in = &tensor, .out = &tensor, .reduce = reduce}, options);
+}
+
+absl::Status ProcessGroup::all_gather(const Tensor& in, const Tensor& out, const CallOptions& options) const {
+  return run_one(channel_, {OpKind::all_gather, &in, &out}, options);
+}
+
+absl::Status ProcessGroup::reduce_scatter(const Tensor& in, const Tensor& out, ReduceOp reduce,
+                                          const CallOptions& options) const {
+  return run_one(channel_, {.kind = OpKind::reduce_scatter, .in = &in, .out = &out, .reduce = reduce}, options);
+}
+
+absl::Status ProcessGroup::all_to_all(const Tensor& in, const Tensor& out, const CallOptions& options) const {
+  return run_one(channel_, {OpKind::all_to_all, &in, &out}, options);
+}
+
+absl::Status ProcessGroup::send(const Tensor& tensor, Rank to, const CallOptions& options) const {
+  return run_one(channel_, {OpKind::send, &tensor, nullptr, to}, options);
+}
+
+absl::Status ProcessGroup::recv(const Tensor& tensor, Rank from, const CallOptions& options) const {
+  return run_one(channel_, {OpKind::recv, nullptr, &tensor, from}, options);
+}
+
+absl::Status ProcessGroup::barrier(const CallOptions& options) const { return run_one(channel_, {}, options); }
+
+absl::StatusOr<std::vector<std::string>> ProcessGroup::all_gather_bytes(std::string_view mine,
+                                                                        const CallOptions& options) const {
+  const auto gather = [&](const void* in, int64_t in_count, void* out, int64_t out_count, DType dtype, Dims rows) {
+    MESHCOMM_ASSIGN_OR_RETURN(const Tensor piece,
+                              Tensor::view(const_cast<void*>(in), {in_count}, dtype, Device::cpu()));
+    MESHCOMM_ASSIGN_OR_RETURN(const Tensor whole, Tensor::view(out, {out_count}, dtype, Device::cpu()));
+    return run_one(channel_, {.kind = OpKind::all_gather, .in = &piece, .out = &whole, .out_rows = rows}, options,
+                   {.origin = {"all_gather_bytes", 1}, .is_metadata = true});
+  };
+  const int64_t own_length = std::ssize(mine);
+  std::vector<int64_t> lengths(size());
+  MESHCOMM_RETURN_IF_ERROR(gather(&own_length, 1, lengths.data(), size(), DType::int64, {}));
+  std::string joined(std::accumulate(lengths.begin(), lengths.end(), int64_t{0}), '\0');
+  if (!joined.empty()) {
+    MESHCOMM_RETURN_IF_ERROR(gather(mine.data(), own_length, joined.data(), std::ssize(joined), DType::uint8, lengths));
+  }
+
+  std::vector<std::string> all;
+  all.reserve(lengths.size());
+  int64_t at = 0;
+  for (const int64_t length : lengths) all.push_back(joined.substr(std::exchange(at, at + length), length));
+  return all;
+}
+
+absl::Status ProcessGroup::run(const Op& op, const CallOptions& options) const {
+  return run_one(channel_, internal::view_of(op), options);
+}
+
+absl::StatusOr<Work> ProcessGroup::start(absl::Span<const Op> ops, const CallOptions& options) const {
+  return channel_ ? channel_->start(ops, options, {}) : no_group();
+}
+
+namespace internal {
+
+ProcessGroup GroupAccess::wrap(std::shared_ptr<Channel> channel) {
+  ProcessGroup group;
+  group.channel_ = std::move(channel);
+  return group;
+}
+
+absl::Status GroupAccess::run(const ProcessGroup& group, absl::Span<const Op> ops, const CallOptions& options,
+                              Origin origin) {
+  return group.channel_ ? group.channel_->run(ops, options, {origin, false}) : no_group();
+}
+
+absl::StatusOr<Work> GroupAccess::start(const ProcessGroup& group, absl::Span<const Op> ops, const CallOptions& options,
+                                        Origin origin) {
+  return group.channel_ ? group.channel_->start(ops, options, {origin, false}) : no_group();
+}
+
+void GroupAccess::note_refusal(const ProcessGroup& group) {
+  if (group.channel_) group.channel_->note_refusal();
+}
+
+absl::Status GroupAccess::fail(const ProcessGroup& group, absl::Status cause) {
+  return group.channel_ ? group.channel_->show(group.channel_->health().fail(std::move(cause))) : no_group();
+}
+
+Traffic GroupAccess::traffic(const ProcessGroup& group) { return group.channel_->traffic(); }
+
+}  // namespace internal
+}  // namespace meshcomm

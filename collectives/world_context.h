@@ -1,0 +1,42 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "meshcomm/backends/shm/arena.h"
+#include "meshcomm/collectives/first_cause.h"
+#include "meshcomm/core/device.h"
+#include "meshcomm/core/local_ops.h"
+#include "meshcomm/core/settings.h"
+#include "meshcomm/rendezvous/control_plane.h"
+
+namespace meshcomm::internal {
+
+// What all the groups of one world share. But for the last two fields, it is fixed once the world is made.
+struct WorldContext {
+  Settings settings;
+  absl::Duration timeout;
+  Log log;
+  std::unique_ptr<ControlPlane> control;
+  Device device = Device::cpu();
+
+  std::vector<int> hosts = {};               // For each global rank, the lowest rank on its host.
+  std::vector<GlobalRank> local_ranks = {};  // Those on this host.
+  int local_rank = 0;
+  bool crowded = false;  // They outnumber the cores that they may use.
+
+  // Absent for a rank that is alone on its host.
+  std::shared_ptr<shm::Arena> arena = {};
+  std::vector<std::shared_ptr<shm::SharedMemory>> arenas = {};  // By global rank; null for other hosts.
+
+  FirstCause first_cause = {};  // Of any of its groups. Peers are told it when this rank leaves.
+  std::atomic<bool> closed = false;
+
+  // CPU memory that the other ranks on this host can reach.
+  absl::StatusOr<std::shared_ptr<void>> allocate_shared(int64_t bytes) const {
+    return arena ? arena->allocate(bytes) : allocate(bytes, Device::cpu());
+  }
+};
+
+}  // namespace meshcomm::internal

@@ -1,0 +1,207 @@
+#include "meshcomm/collectives/world_state.h"
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "meshcomm/collectives/control_messages.h"
+#include "meshcomm/collectives/set_up.h"
+#include "meshcomm/core/errors.h"
+
+namespace meshcomm::internal {
+namespace {
+
+void add(Traffic& total, const Traffic& more) {
+  total.bytes_sent += more.bytes_sent;
+  total.bytes_received += more.bytes_received;
+  total.collectives += more.collectives;
+  total.point_to_point += more.point_to_point;
+}
+
+absl::StatusOr<Device> choose_device(const WorldContext& world, const WorldOptions& options) {
+  if (options.device && options.device->is_meta()) {
+    return absl::InvalidArgumentError("a world's device cannot be meta, which has no storage.");
+  }
+  if (options.device ? options.device->is_cuda() : world.settings.device == DeviceKind::cuda) {
+    return absl::FailedPreconditionError("this meshcomm was built without NCCL.");
+  }
+  return Device::cpu();
+}
+
+}  // namespace
+
+WorldState::WorldState(std::unique_ptr<ControlPlane> control, Settings settings)
+    : context_{.settings = settings,
+               .timeout = settings.timeout,
+               .log = Log(control->rank(), settings.log_level),
+               .control = std::move(control)} {
+  survey_hosts(context_);
+}
+
+absl::StatusOr<std::shared_ptr<WorldState>> WorldState::create(std::unique_ptr<ControlPlane> control, Settings settings,
+                                                               const WorldOptions& options) {
+  auto state = std::make_shared<WorldState>(std::move(control), std::move(settings));
+  WorldContext& world = state->context_;
+  std::vector<GlobalRank> all;
+  for (int rank = 0; rank < std::ssize(world.hosts); ++rank) all.emplace_back(rank);
+  MESHCOMM_ASSIGN_OR_RETURN(state->everyone_, state->add_channel(all, "the world group"));
+  MESHCOMM_ASSIGN_OR_RETURN(state->transfers_, state->add_channel(all, "the channel between meshes"));
+
+  WorldState* const self = state.get();  // The handlers end in its destructor.
+  world.control->start(
+      {[self](GlobalRank, const std::string& notice) { self->on_notice(notice); },
+       [self](GlobalRank from, const std::string& question) { return self->on_question(from, question); },
+       [](GlobalRank) {}});
+
+  Channel& everyone = *state->everyone_;
+  const absl::StatusOr<Device> device = choose_device(world, options);
+  if (!device.ok()) {
+    return everyone.show(
+        everyone.health().fail(with_context(device.status(), world.control->describe(world.control->rank()))));
+  }
+  world.device = *device;
+  MESHCOMM_RETURN_IF_ERROR(everyone.show(share_arenas(everyone)));
+  MESHCOMM_RETURN_IF_ERROR(everyone.show(meet(everyone, 0)));
+  MESHCOMM_RETURN_IF_ERROR(state->transfers_->show(meet(*state->transfers_, 0)));
+  world.log.write(LogLevel::info, absl::StrCat("joined a world of ", all.size(), ", ", world.local_ranks.size(),
+                                               " on this host, using ", to_string(world.device)));
+  return state;
+}
+
+WorldState::~WorldState() {
+  if (const absl::Status status = close(); !status.ok()) context_.log.write(LogLevel::error, status.ToString());
+}
+
+absl::StatusOr<Channel*> WorldState::add_channel(std::vector<GlobalRank> members, std::string name) {
+  MESHCOMM_ASSIGN_OR_RETURN(Roster roster, Roster::create(std::move(members), context_.control->rank(),
+                                                          static_cast<int>(context_.hosts.size()), std::move(name)));
+  // A sum ignores the order, so that members who disagree about it still meet and are told.
+  uint64_t set = 0;
+  for (const GlobalRank member : roster.members()) set += mix(mix(0, member.value()), 0);
+
+  const std::scoped_lock lock(mutex_);
+  if (context_.closed) {
+    return absl::FailedPreconditionError(absl::StrCat("making ", roster.describe(), ": the world is closed."));
+  }
+  MESHCOMM_RETURN_IF_ERROR(aborted_);
+  const uint64_t id = mix(set, groups_made_[set]++);
+  return (channels_[id] = std::make_shared<Channel>(*this, context_, std::move(roster), id)).get();
+}
+
+absl::StatusOr<std::shared_ptr<Channel>> WorldState::new_channel(std::vector<GlobalRank> members, std::string name,
+                                                                 uint64_t fingerprint) {
+  MESHCOMM_ASSIGN_OR_RETURN(Channel* const channel, add_channel(std::move(members), std::move(name)));
+  std::shared_ptr<Channel> handle(channel, [world = shared_from_this()](Channel* dropped) { world->drop(dropped); });
+  MESHCOMM_RETURN_IF_ERROR(channel->show(meet(*channel, fingerprint)));
+  return handle;
+}
+
+void WorldState::keep_failure(Channel& channel) {
+  if (channel.health().failed()) failures_.push_back({channel.health().status(), channel.health().seen()});
+}
+
+void WorldState::drop(Channel* channel) {
+  std::vector<std::shared_ptr<Channel>> finished;  // Destroyed after the lock is released.
+  const std::scoped_lock lock(mutex_);
+  if (context_.closed) return;
+  dropped_.push_back(channel);
+  std::erase_if(dropped_, [&](Channel* dropped) {
+    if (!dropped->try_retire()) return false;
+    keep_failure(*dropped);
+    add(traffic_of_dropped_, dropped->traffic());
+    finished.push_back(std::move(channels_.extract(dropped->id()).mapped()));
+    return true;
+  });
+}
+
+std::vector<std::shared_ptr<Channel>> WorldState::all_channels() {
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::shared_ptr<Channel>> channels;
+  channels.reserve(channels_.size());
+  for (const auto& entry : channels_) channels.push_back(entry.second);
+  return channels;
+}
+
+Traffic WorldState::traffic() {
+  Traffic total;
+  for (const auto& channel : all_channels()) add(total, channel->traffic());
+  const std::scoped_lock lock(mutex_);
+  add(total, traffic_of_dropped_);
+  return total;
+}
+
+void WorldState::fail_all(const absl::Status& cause) {
+  const std::scoped_lock lock(mutex_);
+  aborted_.Update(cause);
+  for (const auto& entry : channels_) entry.second->health().adopt(cause);
+}
+
+void WorldState::abort(const absl::Status& cause) {
+  if (context_.closed) return fail_all(cause);
+  ControlPlane& control = *context_.control;
+  const absl::Status named = with_context(cause, control.describe(control.rank()) + " aborted the world");
+  const std::string notice = ControlMessage{Subject::world_aborted, 0, encode_status(named)}.encode();
+  for (const GlobalRank member : everyone_->roster().members()) {
+    if (member != control.rank()) control.notify(member, notice);
+  }
+  fail_all(named);
+  everyone_->show(named).IgnoreError();
+}
+
+absl::Status WorldState::close() {
+  absl::Status unseen;
+  std::call_once(closing_, [&] {
+    {
+      const std::scoped_lock lock(mutex_);
+      context_.closed = true;
+    }
+    const std::vector<std::shared_ptr<Channel>> channels = all_channels();
+    for (const auto& channel : channels) channel->retire();
+    for (const auto& channel : channels) channel->finish();
+    context_.control->leave(context_.first_cause.get());
+
+    const std::scoped_lock lock(mutex_);
+    for (const auto& channel : channels) keep_failure(*channel);
+    // One cause, an abort for instance, may have struck several groups.
+    for (const Failure& failure : failures_) {
+      const auto showed_it = [&](const Failure& other) { return *other.seen && other.cause == failure.cause; };
+      if (std::none_of(failures_.begin(), failures_.end(), showed_it)) unseen.Update(failure.cause);
+    }
+  });
+  return unseen;
+}
+
+void WorldState::on_notice(const std::string& bytes) {
+  const ControlMessage notice = ControlMessage::decode(bytes);
+  if (notice.subject == Subject::world_aborted) return fail_all(decode_status(notice.body));
+  const std::scoped_lock lock(mutex_);
+  if (const auto found = channels_.find(notice.channel); found != channels_.end()) {
+    found->second->health().adopt(decode_status(notice.body));
+  }
+}
+
+std::string WorldState::on_question(GlobalRank from, const std::string& bytes) {
+  const ControlMessage question = ControlMessage::decode(bytes);
+  const std::scoped_lock lock(mutex_);
+  if (question.subject == Subject::activity) {
+    std::vector<std::string> calls;
+    for (const auto& entry : channels_) {
+      if (entry.second->is_executing()) calls.push_back(entry.second->health().current_call());
+    }
+    return calls.empty() ? "is not in any call" : absl::StrCat("is in ", absl::StrJoin(calls, " and in "));
+  }
+  const auto found = channels_.find(question.channel);
+  if (question.subject == Subject::group_status) {
+    if (found != channels_.end() && found->second->health().failed())
+      return encode_status(found->second->health().status());
+    // A rank that leaves a sound group after a failure in another is not the culprit.
+    if (!context_.first_cause.is_set()) return "";
+    return encode_status(
+        absl::UnavailableError(absl::StrCat(context_.control->describe(context_.control->rank()),
+                                            " left after an earlier failure: ", context_.first_cause.get().message())));
+  }
+  if (found == channels_.end()) return "";
+  Channel& channel = *found->second;
+  return channel.health().history(question.subject == Subject::collectives ? Chain::collectives : Chain::sends,
+                                  channel.roster().find(from).value_or(GroupRank(0)));
+}
+
+}  // namespace meshcomm::internal

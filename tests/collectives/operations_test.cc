@@ -1,0 +1,225 @@
+#include <algorithm>
+
+#include "meshcomm/backends/shm/tuning.h"
+#include "tests/collectives/op_model.h"
+#include "tests/support/catch.h"
+#include "tests/support/ranks.h"
+#include "tests/support/tensors.h"
+
+namespace meshcomm::test {
+namespace {
+
+namespace shm = internal::shm;
+
+TEST_CASE("every operation is right on both sides of each path's threshold") {
+  on_ranks(GENERATE(1, 2, 3, 4, 5, 6, 7, 8), [](const World& world) {
+    const int64_t beside_stamp = sizeof(shm::Slot::beside_stamp);
+    uint64_t seed = 0;
+    for (const int64_t threshold :
+         {beside_stamp, beside_stamp / std::max(world.size() - 1, 1), shm::kEnvelopeBytes, shm::kSmallestChunkBytes,
+          shm::kMappedFromBytes, shm::kOnePhaseUpToBytes / world.size()}) {
+      for (const int64_t bytes : {threshold - 1, threshold, threshold + 1}) {
+        for (const OpKind kind : kDataOps) {
+          for (const Memory memory : {Memory::plain, Memory::world}) {
+            check_trial(world, world.group(),
+                        {.kind = kind, .rows = bytes, .dtype = DType::uint8, .memory = memory, .seed = ++seed});
+          }
+        }
+      }
+    }
+  });
+}
+
+TEST_CASE("every operation is right when it goes round the slots more than once") {
+  on_ranks(GENERATE(2, 3, 5), [](const World& world) {
+    const int64_t rows = (shm::kSlots + 2) * shm::kSlotBytes / 12 + 1;
+    uint64_t seed = 0;
+    for (const OpKind kind : kDataOps) {
+      check_trial(world, world.group(), {.kind = kind, .rows = rows, .columns = 3, .seed = ++seed});
+      check_trial(world, world.group(),
+                  {.kind = kind, .rows = rows, .columns = 3, .memory = Memory::mixed, .uneven = true, .seed = ++seed});
+    }
+  });
+}
+
+TEST_CASE("every operation is right when it outgrows the cache") {
+  on_ranks(2, [](const World& world) {
+    const int64_t rows = (16 << 20) / 12 + 1;
+    EXPECT(shm::outgrows_cache(2 * rows * 12));
+    for (const OpKind kind : kDataOps) {
+      for (const Memory memory : {Memory::plain, Memory::world}) {
+        check_trial(world, world.group(), {.kind = kind, .rows = rows, .columns = 3, .memory = memory});
+      }
+    }
+  });
+}
+
+TEST_CASE("random operations on a shuffled group match the model") {
+  on_ranks(GENERATE(1, 2, 3, 4, 5, 6, 7, 8), [](const World& world) {
+    std::mt19937_64 random(world.size());
+    const ProcessGroup everyone = world.group();
+    std::vector<GlobalRank> members(everyone.members().begin(), everyone.members().end());
+    std::shuffle(members.begin(), members.end(), random);
+    const ProcessGroup group = VALUE(world.new_group(members));
+    for (int trial = 0; trial < 250; ++trial) check_trial(world, group, random_trial(random));
+  });
+}
+
+TEST_CASE("every operation is right on 64 ranks") {
+  on_ranks(64, [](const World& world) {
+    for (const OpKind kind : kDataOps) {
+      for (const bool uneven : {false, true}) {
+        check_trial(world, world.group(), {.kind = kind, .rows = 3, .columns = 2, .uneven = uneven, .seed = 7});
+      }
+    }
+    check_trial(world, world.group(), {.kind = OpKind::all_reduce, .rows = 1000});
+    EXPECT_OK(world.group().barrier());
+  });
+}
+
+TEST_CASE("every dtype can be moved") {
+  on_ranks(3, [](const World& world) {
+    for (const DType dtype : kAllDTypes) {
+      for (const OpKind kind : kDataOps) {
+        if (!is_reduction(kind)) check_trial(world, world.group(), {kind, 5, 3, dtype});
+      }
+    }
+  });
+}
+
+TEST_CASE("transposed and narrowed views work as input and as output") {
+  on_ranks(3, [](const World& world) {
+    for (const OpKind kind : kDataOps) {
+      for (const Strides strides : {Strides::transposed, Strides::narrowed}) {
+        for (const bool in_place : {false, true}) {
+          check_trial(world, world.group(),
+                      {.kind = kind, .rows = 70, .columns = 90, .strides = strides, .in_place = in_place});
+        }
+      }
+    }
+  });
+}
+
+TEST_CASE("zero-size and zero-dimensional tensors work in every call") {
+  on_ranks(GENERATE(1, 2), [](const World& world) {
+    const ProcessGroup group = world.group();
+    for (const OpKind kind : kDataOps) check_trial(world, group, {.kind = kind, .rows = 0, .columns = 4});
+
+    const int size = world.size();
+    const int64_t rank = world.rank().value();
+    const GroupRank last(size - 1);
+    const auto scalar = [&](int64_t value) { return tensor_of(world, {value}, {}); };
+    const Tensor one = scalar(rank + 1);
+    const Tensor other = scalar(0);
+    const Tensor all = tensor_of(world, Ints(size), {size});
+    EXPECT_OK(group.all_gather(one, all));
+    EXPECT_EQ(values_of(all), iota(size, 1));
+    EXPECT_OK(group.reduce_scatter(all, other));
+    EXPECT_EQ(values_of(other), Ints{size * (rank + 1)});
+    EXPECT_OK(group.run(op::Gather{other, all, last}));
+    EXPECT_OK(group.run(op::Scatter{all, one, last}));
+    EXPECT_EQ(values_of(one), Ints{size * (rank + 1)});
+    EXPECT_OK(group.broadcast(one, last));
+    EXPECT_OK(group.all_reduce(one));
+    EXPECT_EQ(values_of(one), Ints{size * size * size});
+    EXPECT_OK(group.run(op::Reduce{scalar(rank), other, group.size() == 1 ? last : GroupRank(0), ReduceOp::max}));
+    if (rank == 0) EXPECT_EQ(values_of(other), Ints{size - 1});
+
+    const GroupRank peer(static_cast<int>(size - 1 - rank));
+    op::Rows only_peer(size);
+    only_peer[peer.value()] = 1;
+    EXPECT_OK(group.run(op::AllToAll{scalar(rank), other, only_peer, only_peer}));
+    EXPECT_EQ(values_of(other), Ints{peer.value()});
+    EXPECT_OK(VALUE(group.start({op::Recv{other, peer}, op::Send{scalar(rank + 5), peer}})).wait());
+    EXPECT_EQ(values_of(other), Ints{peer.value() + 5});
+  });
+}
+
+TEST_CASE("a gather may stack its pieces, and follows group order") {
+  on_ranks(4, [](const World& world) {
+    const ProcessGroup reversed = VALUE(world.new_group(global_ranks({3, 2, 1, 0})));
+    const int64_t rank = world.rank().value();
+    const Tensor stacked = tensor_of(world, Ints(8), {4, 2});
+    EXPECT_OK(reversed.all_gather(tensor_of(world, {rank, 10 + rank}, {2}), stacked));
+    EXPECT_EQ(values_of(stacked), Ints{3, 13, 2, 12, 1, 11, 0, 10});
+  });
+}
+
+TEST_CASE("the sends and recvs of a batch cannot deadlock on their order") {
+  on_ranks(4, [](const World& world) {
+    const int rank = world.rank().value();
+    const auto length = [](int message) { return message % 3 == 0 ? 3 : 40'000; };
+    const auto payload = [&](int from, int to, int message) {
+      return iota(length(message), 100 * from + 10 * to + message);
+    };
+    std::vector<Op> ops;
+    std::vector<std::pair<Tensor, Ints>> expected;
+    for (const bool sending : {rank % 2 == 0, rank % 2 != 0}) {
+      for (int peer = 0; peer < world.size(); ++peer) {
+        for (int message = 0; message < 7; ++message) {
+          const Tensor tensor = tensor_of(world, payload(rank, peer, message), {length(message)});
+          if (sending) {
+            ops.emplace_back(op::Send{tensor, GlobalRank(peer)});
+          } else {
+            ops.emplace_back(op::Recv{tensor, GlobalRank(peer)});
+            expected.emplace_back(tensor, payload(peer, rank, message));
+          }
+        }
+      }
+    }
+    const Tensor count = tensor_of(world, {1}, {1});
+    ops.insert(ops.begin() + rank, op::AllReduce{count, count});
+    EXPECT_OK(VALUE(world.group().start(ops)).wait());
+    for (const auto& [tensor, values] : expected) EXPECT_EQ(values_of(tensor), values);
+    EXPECT_EQ(values_of(count), Ints{4});
+  });
+}
+
+TEST_CASE("blocking sends arrive first in, first out") {
+  on_ranks(2, [](const World& world) {
+    for (int64_t message = 0; message < 40; ++message) {
+      const int64_t length = message % 10 == 9 ? 5000 : 1;
+      const bool sends = world.rank() == GlobalRank(0);
+      const Tensor tensor = tensor_of(world, sends ? iota(length, message) : Ints(length), {length});
+      EXPECT_OK(sends ? world.group().send(tensor, GlobalRank(1)) : world.group().recv(tensor, GroupRank(0)));
+      EXPECT_EQ(values_of(tensor), iota(length, message));
+    }
+  });
+}
+
+TEST_CASE("calls run in issue order, started or not") {
+  on_ranks(3, [](const World& world) {
+    const Tensor tensor = tensor_of(world, Ints(5000, 1), {5000});
+    const Work first = VALUE(world.group().start({op::AllReduce{tensor, tensor}}));
+    EXPECT_OK(world.group().start({op::AllReduce{tensor, tensor}}));
+    EXPECT_OK(world.group().all_reduce(tensor));
+    EXPECT_EQ(values_of(tensor), Ints(5000, 27));
+    EXPECT(first.done());
+    EXPECT_OK(first.wait());
+  });
+}
+
+TEST_CASE("all_gather_bytes carries text of any length") {
+  on_ranks(3, [](const World& world) {
+    const std::vector<std::string> texts = {std::string("a\0b", 3), "", std::string(100'000, 'x')};
+    EXPECT_EQ(VALUE(world.group().all_gather_bytes(texts[world.rank().value()])), texts);
+    EXPECT_EQ(VALUE(world.group().all_gather_bytes("")), std::vector<std::string>(3));
+  });
+}
+
+TEST_CASE("disjoint sets of ranks make their own groups with no call by the others") {
+  on_ranks(4, [](const World& world) {
+    const int64_t rank = world.rank().value();
+    const bool low = rank < 2;
+    for (int made = 0; made < (low ? 1 : 3); ++made) {
+      const ProcessGroup pair = VALUE(world.new_group(low ? global_ranks({0, 1}) : global_ranks({2, 3})));
+      const Tensor sum = tensor_of(world, {rank}, {1});
+      EXPECT_OK(pair.all_reduce(sum));
+      EXPECT_EQ(values_of(sum), Ints{low ? 1 : 5});
+    }
+    EXPECT_OK(VALUE(world.new_group(global_ranks({0, 1, 2, 3}))).barrier());
+  });
+}
+
+}  // namespace
+}  // namespace meshcomm::test
