@@ -59,7 +59,7 @@ absl::StatusOr<MeshDims> Grid::find_dims(const std::vector<std::string>& names) 
   for (const std::string& name : names) {
     const absl::StatusOr<int> dim = find_dim(name);
     if (!dim.ok()) return dim.status();
-    if (std::count(found.begin(), found.end(), *dim) > 0) {
+    if (contains(found, *dim)) {
       return absl::InvalidArgumentError(absl::StrCat("dim \"", name, "\" is named twice."));
     }
     found.push_back(*dim);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -12,6 +13,8 @@
 namespace meshcomm::internal {
 
 using MeshDims = absl::InlinedVector<int, 4>;  // Indices into a grid's dims.
+
+inline bool contains(const MeshDims& dims, int dim) { return std::find(dims.begin(), dims.end(), dim) != dims.end(); }
 
 // What a RankGrid refers to. A position is an index into ranks(): the sum of each coordinate times its dim's stride.
 class Grid {
