@@ -122,7 +122,7 @@ struct Tiling::Search {
   }
 
   std::vector<int> candidate_parts(const Cut& cut, int64_t length, const Runs& wanted) const {
-    if (std::count(fixed_dims.begin(), fixed_dims.end(), cut.mesh_dim()) > 0) {
+    if (contains(fixed_dims, cut.mesh_dim())) {
       return {grid.coordinate(position, cut.mesh_dim())};
     }
     std::vector<int> parts;

@@ -1,0 +1,10 @@
+#pragma once
+
+#include <cstdint>
+
+namespace meshcomm::test {
+
+// How often this thread has called operator new.
+int64_t allocation_count();
+
+}  // namespace meshcomm::test

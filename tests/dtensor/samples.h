@@ -1,0 +1,30 @@
+// DTensors of float64 whose values are known, for property tests. All ranks draw alike from `shared`, and each draws
+// what concerns it alone from `own`.
+#pragma once
+
+#include "meshcomm/dtensor/dtensor.h"
+#include "tests/dtensor/reference.h"
+
+namespace meshcomm::test {
+
+// Sometimes a slice, whose dims are out of order.
+DeviceMesh random_mesh(const World& world, Random& shared);
+// Ops that may share a layout. Often none.
+std::vector<ReduceOp> random_ops(Random& shared);
+bool has_partial(const Layout& layout);
+
+// Of stale values, and often transposed or narrowed.
+Tensor blank_tensor(const World& world, Dims shape, Random& own);
+DTensor blank_dtensor(const DeviceMesh& mesh, const Layout& layout, Random& own);
+
+struct Sample {
+  DTensor tensor;
+  std::vector<double> whole;
+};
+// Every reduction of its terms is exact.
+Sample sample_of(const DeviceMesh& mesh, const Layout& layout, Random& own);
+
+// Collective over the tensor's mesh.
+void expect_values(const DTensor& tensor, const std::vector<double>& whole);
+
+}  // namespace meshcomm::test
