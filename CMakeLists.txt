@@ -49,6 +49,7 @@ meshcomm_folder(backends)
 meshcomm_folder(collectives)
 meshcomm_folder(mesh)
 meshcomm_folder(dtensor)
+meshcomm_folder(checkpoint)
 meshcomm_link_into_include_tree(meshcomm.h)
 install(FILES meshcomm.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/meshcomm)
 

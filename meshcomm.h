@@ -1,6 +1,7 @@
 // All of meshcomm's public API.
 #pragma once
 
+#include "meshcomm/checkpoint/checkpoint.h"
 #include "meshcomm/collectives/op.h"
 #include "meshcomm/collectives/process_group.h"
 #include "meshcomm/collectives/world.h"

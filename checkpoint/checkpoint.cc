@@ -1,0 +1,114 @@
+// A load has two rounds, and each ends with every member telling the others how it went. In the first, a member reads
+// the headers, checks its entries and allocates. Only if that worked for all does any of them read elements, which is
+// the second; and only if that worked for all do meta entries get their storage.
+#include "meshcomm/checkpoint/checkpoint.h"
+
+#include "absl/strings/str_cat.h"
+#include "meshcomm/checkpoint/hugging_face.h"
+#include "meshcomm/checkpoint/load_plan.h"
+#include "meshcomm/collectives/group_access.h"
+#include "meshcomm/core/errors.h"
+#include "meshcomm/core/hash.h"
+#include "meshcomm/core/tensor_state.h"
+#include "meshcomm/dtensor/verdict.h"
+
+namespace meshcomm::checkpoint {
+namespace {
+
+using internal::Catalogue;
+using internal::GroupAccess;
+using internal::LoadPlan;
+
+// Every member's `mine`, unless one of them is an error.
+absl::StatusOr<std::vector<std::string>> share_outcome(const ProcessGroup& group,
+                                                       const absl::StatusOr<std::string>& mine, CallOptions options) {
+  options.label = absl::StrCat("checkpoint::load", options.label.empty() ? "" : " ", options.label);
+  absl::StatusOr<std::vector<std::string>> reports = internal::gather_or_fail(group, mine, options);
+  return reports.ok() ? reports : internal::with_context(reports.status(), "checkpoint::load");
+}
+
+// A member's report on the first round: a digest of the catalogue, then a bit for each stored tensor that it names.
+constexpr size_t kDigestBytes = 16;
+
+std::string catalogue_report(const Catalogue& catalogue, const StateDict& state) {
+  using internal::hash_text;
+  using internal::mix;
+  uint64_t digest = 0;
+  std::string named((catalogue.tensors.size() + 7) / 8, '\0');
+  size_t index = 0;
+  for (const auto& [name, stored] : catalogue.tensors) {
+    digest = mix(mix(mix(digest, hash_text(name)), hash_text(stored.type->name)), internal::hash_dims(stored.shape));
+    if (state.contains(name)) named[index / 8] |= 1 << index % 8;
+    ++index;
+  }
+  for (const auto& [key, value] : catalogue.metadata) digest = mix(mix(digest, hash_text(key)), hash_text(value));
+  return absl::StrCat(absl::Hex(digest, absl::kZeroPad16), named);
+}
+
+absl::Status check_same_catalogue(const ProcessGroup& group, const std::vector<std::string>& reports) {
+  const auto name_of = [&](size_t member) {
+    return internal::name_rank(GroupAccess::world_of(group), group.members()[member]);
+  };
+  for (size_t member = 1; member < reports.size(); ++member) {
+    if (reports[member].compare(0, kDigestBytes, reports[0], 0, kDigestBytes) == 0) continue;
+    return absl::FailedPreconditionError(absl::StrCat(
+        "checkpoint::load: ", name_of(0), " and ", name_of(member),
+        " see checkpoints with different tensors or metadata. Give every member the same one, or a copy of it."));
+  }
+  return absl::OkStatus();
+}
+
+std::vector<std::string> named_by_nobody(const Catalogue& catalogue, const std::vector<std::string>& reports) {
+  std::string named = reports[0];
+  for (const std::string& report : reports) {
+    for (size_t byte = kDigestBytes; byte < named.size(); ++byte) named[byte] |= report[byte];
+  }
+  std::vector<std::string> unused;
+  size_t index = 0;
+  for (const auto& [name, stored] : catalogue.tensors) {
+    if ((named[kDigestBytes + index / 8] & 1 << index % 8) == 0) unused.push_back(name);
+    ++index;
+  }
+  return unused;
+}
+
+}  // namespace
+
+absl::StatusOr<StateDict> describe(const std::filesystem::path& path) {
+  MESHCOMM_ASSIGN_OR_RETURN(const Catalogue catalogue, internal::catalogue_model(path));
+  StateDict state;
+  for (const auto& [name, stored] : catalogue.tensors) {
+    MESHCOMM_ASSIGN_OR_RETURN(const DType dtype, internal::stored_dtype(name, stored));
+    MESHCOMM_ASSIGN_OR_RETURN(state[name], Tensor::empty(stored.shape, dtype, Device::meta()));
+  }
+  return state;
+}
+
+absl::StatusOr<Loaded> load(const ProcessGroup& group, const std::filesystem::path& path, StateDict& state,
+                            const LoadOptions& options, const CallOptions& call_options) {
+  MESHCOMM_RETURN_IF_ERROR(group.status());
+  Catalogue catalogue;
+  LoadPlan plan;
+  const auto prepare = [&]() -> absl::StatusOr<std::string> {
+    MESHCOMM_ASSIGN_OR_RETURN(catalogue, internal::catalogue_model(path));
+    absl::StatusOr<LoadPlan> planned =
+        internal::plan_load(catalogue, state, options, GroupAccess::world_of(group), call_options.stream);
+    MESHCOMM_RETURN_IF_ERROR(internal::with_context(planned.status(), path.string()));
+    plan = *std::move(planned);
+    return catalogue_report(catalogue, state);
+  };
+  MESHCOMM_ASSIGN_OR_RETURN(const std::vector<std::string> reports, share_outcome(group, prepare(), call_options));
+  MESHCOMM_RETURN_IF_ERROR(check_same_catalogue(group, reports));
+
+  const auto read = [&]() -> absl::StatusOr<std::string> {
+    MESHCOMM_RETURN_IF_ERROR(internal::read_all(catalogue, plan, call_options.stream));
+    return "";
+  };
+  MESHCOMM_RETURN_IF_ERROR(share_outcome(group, read(), call_options).status());
+  for (const auto& [key, fresh] : plan.new_storage) {
+    *internal::TensorAccess::state(fresh.meta) = *internal::TensorAccess::state(fresh.storage);
+  }
+  return Loaded{catalogue.metadata, std::move(plan.missing), named_by_nobody(catalogue, reports)};
+}
+
+}  // namespace meshcomm::checkpoint

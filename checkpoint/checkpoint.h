@@ -1,0 +1,40 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "meshcomm/collectives/process_group.h"
+#include "meshcomm/core/call_options.h"
+#include "meshcomm/dtensor/state_dict.h"
+
+namespace meshcomm::checkpoint {
+
+using Metadata = std::map<std::string, std::string>;
+
+struct LoadOptions {
+  bool allow_missing = false;  // Leave alone an entry of `state` that the checkpoint lacks.
+  bool cast = false;           // Convert between floating-point dtypes; otherwise they must match.
+};
+
+struct Loaded {
+  Metadata metadata;
+  std::vector<std::string> missing;  // This member's entries that the checkpoint lacks. Sorted.
+  std::vector<std::string> unused;   // The checkpoint's tensors that no member named. Sorted.
+};
+
+// A meta Tensor for each stored tensor. It reads only headers, and never communicates. `path` is a .safetensors file
+// or a Hugging Face model directory.
+absl::StatusOr<StateDict> describe(const std::filesystem::path& path);
+
+// Collective over the group. Each member passes what it holds, and reads only that. A meta entry gets storage on the
+// world's device. Tied entries are read once, from the first of their names that is stored.
+//
+// An error on one member is an error on all, and the group still works after it. No tensor has changed then, unless
+// reading the elements failed: that leaves meta entries as they were, and the values of the others undefined.
+absl::StatusOr<Loaded> load(const ProcessGroup& group, const std::filesystem::path& path, StateDict& state,
+                            const LoadOptions& options = {}, const CallOptions& call_options = {});
+
+}  // namespace meshcomm::checkpoint

@@ -1,0 +1,88 @@
+#include "meshcomm/checkpoint/input_file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "meshcomm/core/status_macros.h"
+
+namespace meshcomm::internal {
+
+absl::StatusOr<InputFile> InputFile::open(const std::filesystem::path& path) {
+  InputFile file;
+  file.path_ = path;
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  file.descriptor_ = FileDescriptor(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (!file.descriptor_.valid()) return file_error("open", path, errno);
+  MESHCOMM_ASSIGN_OR_RETURN(file.version_, file.current_version());
+  return file;
+}
+
+absl::StatusOr<InputFile::Version> InputFile::current_version() const {
+  struct stat facts {};
+  if (fstat(descriptor_.get(), &facts) != 0) return file_error("examine", path_, errno);
+  if (!S_ISREG(facts.st_mode)) {
+    return absl::InvalidArgumentError(absl::StrCat(path_.string(), " is not a regular file."));
+  }
+  const uint64_t modified_ns = static_cast<uint64_t>(facts.st_mtim.tv_sec) * 1'000'000'000 + facts.st_mtim.tv_nsec;
+  return Version{facts.st_ino, facts.st_size, modified_ns};
+}
+
+absl::Status InputFile::read(int64_t offset, int64_t bytes, void* to) const {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t count = pread(descriptor_.get(), static_cast<char*>(to) + done, bytes - done, offset + done);
+    if (count == 0) return damaged("it became shorter while it was being read");
+    if (count < 0 && errno != EINTR) return file_error("read", path_, errno);
+    if (count > 0) done += count;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> InputFile::read_text(int64_t offset, int64_t bytes) const {
+  std::string text(bytes, '\0');
+  MESHCOMM_RETURN_IF_ERROR(read(offset, bytes, text.data()));
+  return text;
+}
+
+void InputFile::prefetch(int64_t offset, int64_t bytes) const {
+  // Linux cuts each request down to the device's read-ahead size, which by default is this.
+  constexpr int64_t kStep = 128 << 10;
+  for (int64_t done = 0; done < bytes; done += kStep) {
+    posix_fadvise(descriptor_.get(), offset + done, std::min(kStep, bytes - done), POSIX_FADV_WILLNEED);
+  }
+}
+
+absl::Status InputFile::check_still(const Version& expected) const {
+  MESHCOMM_ASSIGN_OR_RETURN(const Version version, current_version());
+  return version == expected ? absl::OkStatus() : damaged("it changed while it was being read");
+}
+
+absl::Status InputFile::damaged(const std::string& reason) const {
+  return absl::DataLossError(absl::StrCat(path_.string(), " cannot be loaded: ", reason, "."));
+}
+
+absl::Status file_error(const char* action, const std::filesystem::path& path, int error) {
+  absl::StatusCode code = absl::StatusCode::kDataLoss;
+  if (error == ENOENT || error == ENOTDIR || error == ENAMETOOLONG || error == ELOOP) {
+    code = absl::StatusCode::kNotFound;
+  } else if (error == EACCES || error == EPERM) {
+    code = absl::StatusCode::kPermissionDenied;
+  } else if (error == EMFILE || error == ENFILE || error == ENOMEM) {
+    code = absl::StatusCode::kResourceExhausted;
+  }
+  return {code,
+          absl::StrCat("could not ", action, " ", path.string(), ": ", std::generic_category().message(error), ".")};
+}
+
+std::string in_quotes(std::string_view text) {
+  constexpr size_t kMaxShown = 200;
+  return absl::StrCat("\"", absl::Utf8SafeCHexEscape(std::string(text.substr(0, kMaxShown))),
+                      text.size() > kMaxShown ? "...\"" : "\"");
+}
+
+}  // namespace meshcomm::internal

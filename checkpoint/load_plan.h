@@ -1,0 +1,39 @@
+// One member's part of a load. It never communicates.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "meshcomm/checkpoint/box_reader.h"
+#include "meshcomm/checkpoint/catalogue.h"
+#include "meshcomm/checkpoint/checkpoint.h"
+#include "meshcomm/collectives/world.h"
+
+namespace meshcomm::internal {
+
+struct LoadPlan {
+  struct Read {
+    size_t file;  // In Catalogue::files.
+    FileView from;
+    Tensor to;
+  };
+  struct NewStorage {
+    Tensor meta, storage;
+  };
+  std::vector<Read> reads;                               // In the order of the files and of their bytes.
+  std::map<const TensorState*, NewStorage> new_storage;  // By the meta tensor.
+  std::vector<std::string> missing;
+};
+
+// Checks `state` against the catalogue and allocates for its meta entries. It changes none of them.
+absl::StatusOr<LoadPlan> plan_load(const Catalogue& catalogue, const StateDict& state,
+                                   const checkpoint::LoadOptions& options, const World& world, Stream stream);
+
+absl::Status read_all(const Catalogue& catalogue, const LoadPlan& plan, Stream stream);
+
+// The DType, or an error if the stored type has none.
+absl::StatusOr<DType> stored_dtype(const std::string& name, const StoredTensor& stored);
+
+}  // namespace meshcomm::internal

@@ -1,0 +1,40 @@
+// A safetensors file is a little-endian 64-bit length, a JSON header of that length, and then the tensors' elements,
+// row-major, with nothing between or after them.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "meshcomm/checkpoint/input_file.h"
+#include "meshcomm/core/dtype.h"
+#include "meshcomm/core/shape.h"
+
+namespace meshcomm::internal {
+
+inline constexpr int64_t kMaxHeaderBytes = 100'000'000;
+
+// One of the format's element types. Not all of them have a DType.
+struct StoredType {
+  const char* name;
+  int bits;
+  std::optional<DType> dtype;
+};
+
+struct SafetensorsHeader {
+  struct Entry {
+    const StoredType* type;
+    Shape shape;
+    int64_t begin, end;  // In the file.
+  };
+  std::map<std::string, Entry> entries;
+  std::map<std::string, std::string> metadata;
+};
+
+// The entries' bytes fit their shapes and fill the rest of the file exactly. Anything else is DataLoss.
+absl::StatusOr<SafetensorsHeader> read_header(const InputFile& file);
+
+}  // namespace meshcomm::internal

@@ -1,0 +1,5 @@
+add_library(meshcomm_test_files STATIC files.cc)
+target_link_libraries(meshcomm_test_files PUBLIC meshcomm_test_support)
+
+meshcomm_test(checkpoint box_reader_test.cc formats_test.cc load_test.cc)
+target_link_libraries(checkpoint_test PRIVATE meshcomm_test_files)
