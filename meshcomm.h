@@ -2,6 +2,7 @@
 #pragma once
 
 #include "meshcomm/checkpoint/checkpoint.h"
+#include "meshcomm/collectives/nccl_access.h"
 #include "meshcomm/collectives/op.h"
 #include "meshcomm/collectives/process_group.h"
 #include "meshcomm/collectives/world.h"

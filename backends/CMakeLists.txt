@@ -1,1 +1,2 @@
 add_subdirectory(shm)
+add_subdirectory(nccl)

@@ -1,5 +1,5 @@
 meshcomm_sources(
-  PUBLIC_HEADERS op.h process_group.h world.h
+  PUBLIC_HEADERS nccl_access.h op.h process_group.h world.h
   SOURCES
     batch.cc
     channel.cc
@@ -13,3 +13,8 @@ meshcomm_sources(
     set_up.cc
     world.cc
     world_state.cc)
+if(MESHCOMM_WITH_CUDA)
+  meshcomm_sources(SOURCES chain_audit.cc cuda_path.cc)
+else()
+  meshcomm_sources(SOURCES no_cuda_path.cc)
+endif()

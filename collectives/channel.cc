@@ -54,8 +54,23 @@ void Channel::open(std::unique_ptr<Communicator> host_communicator) {
   executing_ = false;
 }
 
+absl::Status Channel::connect_gpus() {
+  MESHCOMM_ASSIGN_OR_RETURN(std::unique_ptr<CudaPath> path, make_cuda_path(*this));
+  {
+    const std::scoped_lock lock(opening_);
+    cuda_path_ = std::move(path);
+  }
+  return cuda_path_->connect();
+}
+
+CudaPath* Channel::cuda_path() {
+  const std::scoped_lock lock(opening_);
+  return cuda_path_.get();
+}
+
 void Channel::end_waits() {
   const std::scoped_lock lock(opening_);
+  if (cuda_path_) cuda_path_->abort();
   if (host_communicator_) host_communicator_->abort();
 }
 
@@ -84,6 +99,7 @@ absl::Status Channel::run(absl::Span<const Op> ops, const CallOptions& options, 
 absl::Status Channel::run_in_turn(absl::Span<const OpView> ops, const CallOptions& options, CallSource source) {
   MESHCOMM_RETURN_IF_ERROR(admit(ops, options, source, batch_));
   if (!progress_.idle()) progress_.drain();
+  if (batch_.device().is_cuda()) return queue_on_gpu(batch_, options, nullptr);
   return show(execute_on_cpu(batch_, options.timeout.value_or(world_.timeout)));
 }
 
@@ -98,6 +114,11 @@ absl::StatusOr<Work> Channel::start(absl::Span<const Op> ops, const CallOptions&
   started->ops.assign(ops.begin(), ops.end());
   view_all(started->ops, views_);
   MESHCOMM_RETURN_IF_ERROR(admit(views_, options, source, started->batch));
+  if (started->batch.device().is_cuda()) {
+    Work work;
+    MESHCOMM_RETURN_IF_ERROR(queue_on_gpu(started->batch, options, &work));
+    return work;
+  }
 
   auto work = std::make_shared<HostWork>(health_.seen());
   progress_.push(
@@ -130,7 +151,7 @@ absl::Status Channel::check(absl::Span<const OpView> ops, const CallOptions& opt
   }
   MESHCOMM_RETURN_IF_ERROR(batch.check(ops, roster_));
   if (ops.size() > 1 && source.from_user) MESHCOMM_RETURN_IF_ERROR(check_independent(batch.checked()));
-  if (batch.device().is_cuda()) return absl::FailedPreconditionError("this meshcomm was built without NCCL.");
+  if (batch.device().is_cuda()) return check_cuda_batch(batch, ops, world_.device);
   if (spans_hosts_ && batch.has_tensors() && !source.is_metadata) {
     return absl::FailedPreconditionError(
         "the members are on several hosts, and this meshcomm moves CPU tensors only within one.");
@@ -183,6 +204,14 @@ absl::Status Channel::execute_on_cpu(Batch& batch, absl::Duration timeout) {
   return absl::OkStatus();
 }
 
+absl::Status Channel::queue_on_gpu(Batch& batch, const CallOptions& options, Work* started) {
+  if (!progress_.idle()) progress_.drain();
+  for (const CallRecord& record : batch.records()) recorder_.note(record);
+  MESHCOMM_RETURN_IF_ERROR(show(cuda_path_->queue(batch, options, started)));
+  count_traffic(batch.flat(), roster_.rank(), roster_.size(), traffic_);
+  return absl::OkStatus();
+}
+
 Traffic Channel::traffic() {
   progress_.drain();
   return traffic_;
@@ -190,9 +219,10 @@ Traffic Channel::traffic() {
 
 bool Channel::try_retire() {
   if (!progress_.idle()) return false;
+  if (cuda_path_) cuda_path_->retire();
   if (!host_communicator_ || health_.failed()) return true;
   host_communicator_->retire();
-  return host_communicator_->is_settled();
+  return host_communicator_->is_settled() && (!cuda_path_ || cuda_path_->is_settled());
 }
 
 void Channel::retire() {
@@ -200,11 +230,13 @@ void Channel::retire() {
   progress_.drain();
   const std::scoped_lock lock(opening_);
   if (host_communicator_) host_communicator_->retire();
+  if (cuda_path_) cuda_path_->retire();
 }
 
 void Channel::finish() {
   // A failure stays in health_.
   if (host_communicator_ && !health_.failed()) host_communicator_->finish({world_.timeout}).IgnoreError();
+  if (cuda_path_) cuda_path_->finish();
 }
 
 }  // namespace meshcomm::internal

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "meshcomm/collectives/batch.h"
+#include "meshcomm/collectives/cuda_path.h"
 #include "meshcomm/collectives/group_health.h"
 #include "meshcomm/collectives/progress_thread.h"
 
@@ -20,7 +21,7 @@ struct CallSource {
 };
 
 // One member's end of one group: the path that every operation goes down. Its world owns it.
-class Channel {
+class Channel : public std::enable_shared_from_this<Channel> {
  public:
   Channel(WorldState& owner, WorldContext& world, Roster roster, uint64_t id);
 
@@ -29,10 +30,14 @@ class Channel {
   const Roster& roster() const { return roster_; }
   uint64_t id() const { return id_; }
   GroupHealth& health() { return health_; }
+  const FlightRecorder& recorder() const { return recorder_; }
   bool spans_hosts() const { return spans_hosts_; }
 
   // Ends the set-up. A group of one has no communicator.
   void open(std::unique_ptr<Communicator> host_communicator);
+  // Before that, in a world on GPUs. Collective over the group.
+  absl::Status connect_gpus();
+  CudaPath* cuda_path();  // Null until then.
 
   absl::Status run(absl::Span<const OpView> ops, const CallOptions& options, CallSource source = {});
   absl::Status run(absl::Span<const Op> ops, const CallOptions& options, CallSource source);
@@ -61,6 +66,7 @@ class Channel {
   absl::Status check(absl::Span<const OpView> ops, const CallOptions& options, CallSource source, Batch& batch) const;
   absl::Status refuse(absl::Span<const OpView> ops, const absl::Status& reason, Origin origin);
   absl::Status execute_on_cpu(Batch& batch, absl::Duration timeout);
+  absl::Status queue_on_gpu(Batch& batch, const CallOptions& options, Work* started);
   absl::Status busy_error() const;
   void end_waits();
 
@@ -87,7 +93,8 @@ class Channel {
   int64_t scratch_bytes_ = 0;
   Traffic traffic_;
 
-  ProgressThread progress_;  // Last, so that its tasks end first.
+  std::unique_ptr<CudaPath> cuda_path_;  // Set under opening_. The watchdog uses the fields above until it goes.
+  ProgressThread progress_;              // Last, so that its tasks end first.
 };
 
 }  // namespace meshcomm::internal

@@ -18,6 +18,7 @@ enum class Subject : uint8_t {
   activity,        // Answer: the rest of a sentence that starts with the rank.
   collectives,     // Answer: the last ones, as GroupHealth::history writes them.
   sends_to_asker,  // Answer: likewise.
+  audit,           // Question and answer are ChainAudit's.
 };
 
 struct ControlMessage {

@@ -97,8 +97,12 @@ absl::Status GroupHealth::report_disagreement(GroupRank peer, Chain chain) {
 }
 
 absl::Status GroupHealth::report_unequal_counts(GroupRank peer, int64_t sent, int64_t expected) {
-  return fail(absl::FailedPreconditionError(absl::StrCat(current_call(), ": ", name(roster_.rank()), " has ", sent,
-                                                         " elements for ", name(peer), ", which expects ", expected,
+  return report_unequal_counts(roster_.rank(), peer, sent, expected);
+}
+
+absl::Status GroupHealth::report_unequal_counts(GroupRank sender, GroupRank receiver, int64_t sent, int64_t expected) {
+  return fail(absl::FailedPreconditionError(absl::StrCat(current_call(), ": ", name(sender), " has ", sent,
+                                                         " elements for ", name(receiver), ", which expects ", expected,
                                                          ". Its `out_rows` must match the sender's `in_rows`.")));
 }
 
@@ -135,6 +139,7 @@ std::string GroupHealth::history(Chain chain, GroupRank peer) const {
 }
 
 std::string GroupHealth::current_call() const {
+  if (blamed_.is_set()) return std::string(blamed_.get().message());
   const std::vector<CallRecord> records = recorder_.records();
   return absl::StrCat(records.empty() ? "set-up of " : describe(records.back(), roster_) + " on ", roster_.describe());
 }

@@ -28,6 +28,9 @@ class GroupHealth final : public GroupMonitor {
   absl::Status report_disagreement(GroupRank peer, Chain chain) override;
   absl::Status report_unequal_counts(GroupRank peer, int64_t sent, int64_t expected) override;
   absl::Status report_timeout(absl::Span<const GroupRank> awaited, absl::Duration timeout) override;
+  absl::Status report_unequal_counts(GroupRank sender, GroupRank receiver, int64_t sent, int64_t expected);
+  // Names the call that is about to be reported, when that may not be the latest: a host runs ahead of its GPU.
+  void blame(const std::string& call) { blamed_.offer(absl::UnknownError(call)); }
 
   // Fails the group with a cause that the other members are being told by someone else.
   bool adopt(const absl::Status& cause);
@@ -48,6 +51,7 @@ class GroupHealth final : public GroupMonitor {
   const FlightRecorder& recorder_;
   const std::function<void()> end_waits_;
   FirstCause cause_;
+  FirstCause blamed_;  // Only its message.
   const std::shared_ptr<std::atomic<bool>> seen_ = std::make_shared<std::atomic<bool>>(false);
 };
 

@@ -108,6 +108,18 @@ absl::StatusOr<Work> ProcessGroup::start(absl::Span<const Op> ops, const CallOpt
   return channel_ ? channel_->start(ops, options, {}) : no_group();
 }
 
+absl::StatusOr<ncclComm*> nccl_communicator(const ProcessGroup& group) {
+  internal::Channel* const channel = internal::GroupAccess::channel(group);
+  if (channel == nullptr) return no_group();
+  MESHCOMM_RETURN_IF_ERROR(group.status());
+  const char* const lack = channel->world().closed ? "its world is closed."
+                           : !channel->cuda_path() ? "its world is on the CPU."
+                           : group.size() == 1     ? "it has one member."
+                                                   : nullptr;
+  if (lack == nullptr) return channel->cuda_path()->handle();
+  return absl::FailedPreconditionError(channel->roster().describe() + " has no NCCL communicator: " + lack);
+}
+
 namespace internal {
 
 ProcessGroup GroupAccess::wrap(std::shared_ptr<Channel> channel) {

@@ -67,7 +67,8 @@ absl::Status collect_members(Channel& channel, const std::string& topic, const s
     return channel.health().fail(absl::FailedPreconditionError(
         absl::StrCat("ranks disagree about a new group:\n  ", control.describe(control.rank()), ": ", shown(terms),
                      "\n  ", control.describe(roster.member(GroupRank(member))), ": ", shown(theirs.payload),
-                     "\nEvery member must give the same ranks in the same order, and for a mesh the same dims.")));
+                     "\nEvery member must give the same ranks in the same order, and for a mesh the same dims. "
+                     "All ranks must be on GPUs, or none.")));
   }
   return absl::OkStatus();
 }
@@ -78,7 +79,8 @@ absl::StatusOr<FileDescriptor> gather_at_lowest(Channel& channel, uint64_t finge
   ControlPlane& control = *channel.world().control;
   const std::string topic = absl::StrCat("meet ", channel.id());
   for (const GlobalRank member : roster.members()) fingerprint = mix(fingerprint, member.value());
-  const std::string terms = absl::StrCat(fingerprint, " ", roster.describe());
+  const std::string terms =
+      absl::StrCat(fingerprint, " ", roster.describe(), channel.world().device.is_cuda() ? " on GPUs" : "");
 
   const GlobalRank lowest = *std::min_element(roster.members().begin(), roster.members().end());
   if (lowest != control.rank()) {
@@ -143,6 +145,7 @@ absl::Status share_arenas(Channel& everyone) {
 absl::Status meet(Channel& channel, uint64_t fingerprint) {
   absl::StatusOr<std::unique_ptr<Communicator>> communicator = connect(channel, fingerprint);
   if (!communicator.ok()) return publish(channel, communicator.status());
+  if (channel.world().device.is_cuda()) MESHCOMM_RETURN_IF_ERROR(publish(channel, channel.connect_gpus()));
   channel.open(*std::move(communicator));
   return absl::OkStatus();
 }

@@ -62,8 +62,9 @@ absl::StatusOr<ProcessGroup> World::new_group(std::vector<GlobalRank> members) c
   return GroupAccess::new_group(*this, std::move(members), "a group");
 }
 
-absl::StatusOr<Tensor> World::empty(Dims shape, DType dtype, Stream) const {
+absl::StatusOr<Tensor> World::empty(Dims shape, DType dtype, Stream stream) const {
   if (!state_) return internal::empty_handle_error("World");
+  if (device().is_cuda()) return internal::empty_for_stream(shape, dtype, device(), stream);
   MESHCOMM_ASSIGN_OR_RETURN(const int64_t bytes, internal::checked_nbytes(shape, dtype));
   MESHCOMM_ASSIGN_OR_RETURN(const std::shared_ptr<void> storage, state_->context().allocate_shared(bytes));
   return Tensor::view(storage.get(), shape, dtype, device(), {}, storage);

@@ -4,6 +4,7 @@
 #include "absl/strings/str_join.h"
 #include "meshcomm/collectives/control_messages.h"
 #include "meshcomm/collectives/set_up.h"
+#include "meshcomm/core/cuda/device_choice.h"
 #include "meshcomm/core/errors.h"
 
 namespace meshcomm::internal {
@@ -14,16 +15,6 @@ void add(Traffic& total, const Traffic& more) {
   total.bytes_received += more.bytes_received;
   total.collectives += more.collectives;
   total.point_to_point += more.point_to_point;
-}
-
-absl::StatusOr<Device> choose_device(const WorldContext& world, const WorldOptions& options) {
-  if (options.device && options.device->is_meta()) {
-    return absl::InvalidArgumentError("a world's device cannot be meta, which has no storage.");
-  }
-  if (options.device ? options.device->is_cuda() : world.settings.device == DeviceKind::cuda) {
-    return absl::FailedPreconditionError("this meshcomm was built without NCCL.");
-  }
-  return Device::cpu();
 }
 
 }  // namespace
@@ -52,7 +43,8 @@ absl::StatusOr<std::shared_ptr<WorldState>> WorldState::create(std::unique_ptr<C
        [](GlobalRank) {}});
 
   Channel& everyone = *state->everyone_;
-  const absl::StatusOr<Device> device = choose_device(world, options);
+  const absl::StatusOr<Device> device = choose_device(options.device, world.settings, world.local_rank,
+                                                      static_cast<int>(world.local_ranks.size()), world.log);
   if (!device.ok()) {
     return everyone.show(
         everyone.health().fail(with_context(device.status(), world.control->describe(world.control->rank()))));
@@ -156,6 +148,11 @@ absl::Status WorldState::close() {
     const std::vector<std::shared_ptr<Channel>> channels = all_channels();
     for (const auto& channel : channels) channel->retire();
     for (const auto& channel : channels) channel->finish();
+    for (const auto step : {&CudaPath::disconnect, &CudaPath::free_resources}) {
+      for (const auto& channel : channels) {
+        if (CudaPath* const path = channel->cuda_path()) (path->*step)();
+      }
+    }
     context_.control->leave(context_.first_cause.get());
 
     const std::scoped_lock lock(mutex_);
@@ -184,7 +181,9 @@ std::string WorldState::on_question(GlobalRank from, const std::string& bytes) {
   if (question.subject == Subject::activity) {
     std::vector<std::string> calls;
     for (const auto& entry : channels_) {
+      CudaPath* const path = entry.second->cuda_path();
       if (entry.second->is_executing()) calls.push_back(entry.second->health().current_call());
+      if (std::string call = path ? path->activity() : ""; !call.empty()) calls.push_back(std::move(call));
     }
     return calls.empty() ? "is not in any call" : absl::StrCat("is in ", absl::StrJoin(calls, " and in "));
   }
@@ -200,6 +199,10 @@ std::string WorldState::on_question(GlobalRank from, const std::string& bytes) {
   }
   if (found == channels_.end()) return "";
   Channel& channel = *found->second;
+  if (question.subject == Subject::audit) {
+    CudaPath* const path = channel.cuda_path();
+    return path ? path->answer(channel.roster().find(from).value_or(GroupRank(0)), question.body) : "";
+  }
   return channel.health().history(question.subject == Subject::collectives ? Chain::collectives : Chain::sends,
                                   channel.roster().find(from).value_or(GroupRank(0)));
 }

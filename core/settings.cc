@@ -56,6 +56,8 @@ absl::StatusOr<Settings> Settings::from_env() {
   MESHCOMM_RETURN_IF_ERROR(read_keyword<DeviceKind>(
       "MESHCOMM_DEVICE", {{"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}}, settings.device));
   MESHCOMM_RETURN_IF_ERROR(read_duration("MESHCOMM_TIMEOUT", settings.timeout));
+  MESHCOMM_RETURN_IF_ERROR(
+      read_keyword<bool>("MESHCOMM_CHECK", {{"default", false}, {"strict", true}}, settings.strict_checks));
   MESHCOMM_RETURN_IF_ERROR(read_keyword<LogLevel>("MESHCOMM_LOG",
                                                   {{"debug", LogLevel::debug},
                                                    {"info", LogLevel::info},

@@ -17,6 +17,8 @@ struct Settings {
   std::optional<DeviceKind> device;
   // MESHCOMM_TIMEOUT: "30s", "10m", or a bare number of seconds.
   absl::Duration timeout = absl::Minutes(10);
+  // MESHCOMM_CHECK: default, or strict to compare a call on CUDA tensors with the peers' before it is launched.
+  bool strict_checks = false;
   // MESHCOMM_LOG: debug, info, warning, error or off.
   LogLevel log_level = LogLevel::warning;
   // MESHCOMM_HOST_ID: ranks with different values count as different hosts.

@@ -14,6 +14,17 @@ function(meshcomm_test name)
   catch_discover_tests(${name}_test TEST_PREFIX "${name}: " PROPERTIES LABELS ${name} TIMEOUT 300)
 endfunction()
 
+# Registers the cases of the program NAME once more, labelled NAME_on_simulator, with their worlds on simulated GPUs.
+# Cases tagged [cpu] are left out.
+function(meshcomm_test_on_simulator name)
+  if(MESHCOMM_WITH_CUDA)
+    add_dependencies(${name}_test meshcomm_simulator)
+    catch_discover_tests(${name}_test TEST_SPEC "~[cpu]" TEST_PREFIX "simulated ${name}: "
+      PROPERTIES LABELS ${name}_on_simulator TIMEOUT 300
+                 ENVIRONMENT MESHCOMM_NCCL_LIBRARY=${PROJECT_BINARY_DIR}/tests/simulator/libmeshcomm_simulator.so)
+  endif()
+endfunction()
+
 add_subdirectory(simulator)
 add_subdirectory(core)
 add_subdirectory(collectives)

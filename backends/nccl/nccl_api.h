@@ -13,6 +13,8 @@
 // - All launches on a device are chained by events, so no two of them run at once.
 // - Communicators that are aborted together are aborted in one group. When a graph that captured one of them is alive,
 //   that happens on a thread of its own: the kernels quit at once, and the call returns when the graph is destroyed.
+// - A healthy communicator also ends by abort, once its peers have finished all that involves it. ncclCommDestroy would
+//   need every rank of the host to take part, in one order, and any rank may leave first.
 // - Ranks whose calls differ are found while or after those calls run, unless MESHCOMM_CHECK is strict.
 #pragma once
 
@@ -35,7 +37,7 @@ struct NcclApi {
   decltype(&ncclGetUniqueId) get_unique_id = nullptr;
   decltype(&ncclCommInitRankConfig) comm_init_rank_config = nullptr;
   decltype(&ncclCommGetAsyncError) comm_get_async_error = nullptr;
-  decltype(&ncclCommFinalize) comm_finalize = nullptr;
+  decltype(&ncclCommFinalize) comm_finalize = nullptr;  // This and the next are for tests and benchmarks.
   decltype(&ncclCommDestroy) comm_destroy = nullptr;
   decltype(&ncclCommAbort) comm_abort = nullptr;
 
@@ -61,6 +63,9 @@ struct NcclApi {
 // This process's table, which is never unloaded. A library that is missing or too old gives an error that says what to
 // do. It needs no driver.
 absl::StatusOr<const NcclApi*> load_nccl_api();
+
+// "could not `action`: ...", with NCCL's own account of its last error.
+absl::Status nccl_error(const NcclApi& api, ncclResult_t result, const char* action);
 
 std::string version_text(int version);  // "2.28.9"
 

@@ -40,7 +40,8 @@ absl::StatusOr<Device> gpu_for_rank(int gpus, int local_rank, int local_size) {
 
 absl::StatusOr<Device> choose_device(std::optional<Device> wanted, const Settings& settings, int local_rank,
                                      int local_size, const Log& log) {
-  if (wanted && wanted->is_meta()) return absl::InvalidArgumentError("a world's device cannot be meta.");
+  if (wanted && wanted->is_meta())
+    return absl::InvalidArgumentError("a world's device cannot be meta, which has no storage.");
   if (wanted ? wanted->is_cpu() : settings.device == DeviceKind::cpu) return Device::cpu();
 
   const absl::StatusOr<int> gpus = cuda::count_gpus();

@@ -19,13 +19,6 @@ absl::Status on_gpu(Device device, absl::FunctionRef<absl::Status(Gpu&)> body) {
 
 uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
-// A misaligned access would be a fault that ends all work on the device.
-absl::Status check_aligned(uintptr_t addresses, DType dtype) {
-  if (addresses % (size_of(dtype) / (is_complex(dtype) ? 2 : 1)) == 0) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat("a GPU cannot compute on ", to_string(dtype), " data that is not aligned to its elements."));
-}
-
 void add_box(CopyArgs& args, const BoxCopy& copy) {
   uint64_t alignment = kWidestAccess | address_of(copy.to) | address_of(copy.from) | copy.run_bytes;
   int64_t runs = 1;
@@ -55,6 +48,12 @@ absl::Status copy_flat(std::byte* to, const std::byte* from, int64_t bytes, Devi
 
 }  // namespace
 
+absl::Status check_aligned(const void* data, DType dtype) {
+  if (address_of(data) % (size_of(dtype) / (is_complex(dtype) ? 2 : 1)) == 0) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("a GPU cannot compute on ", to_string(dtype), " data that is not aligned to its elements."));
+}
+
 absl::Status launch_copies(Gpu& gpu, absl::Span<const BoxCopy> copies, Stream stream) {
   while (!copies.empty()) {
     CopyArgs args;
@@ -71,7 +70,7 @@ absl::Status launch_reduction(Gpu& gpu, ReduceArgs& args, Stream stream) {
   if (args.count == 0) return absl::OkStatus();
   uintptr_t addresses = args.input_stride;
   for_each_buffer(args, [&](const std::byte* buffer, int64_t, bool) { addresses |= address_of(buffer); });
-  MESHCOMM_RETURN_IF_ERROR(check_aligned(addresses, args.dtype));
+  MESHCOMM_RETURN_IF_ERROR(check_aligned(reinterpret_cast<const void*>(addresses), args.dtype));
   args.is_aligned = addresses % kWidestAccess == 0;
   return gpu.check(gpu.api().launch_reduce(args, stream), "queue a reduction");
 }
@@ -91,7 +90,8 @@ absl::Status keep_until_done(Owners owners, Device device, Stream stream) {
     const auto is_ordered = [&](const std::shared_ptr<void>& owner) { return Gpu::is_ordered_by(owner, state); };
     if (std::all_of(owners.begin(), owners.end(), is_ordered)) return absl::OkStatus();
     gpu.release_finished(false);
-    return gpu.keep(std::move(owners), state).status();
+    MESHCOMM_ASSIGN_OR_RETURN(std::shared_ptr<Event> event, gpu.record(stream));
+    return gpu.keep(std::move(owners), state, std::move(event));
   });
 }
 
@@ -140,8 +140,8 @@ absl::Status cast_buffer(std::byte* to, DType to_dtype, const std::byte* from, D
                          Device device, Stream stream) {
   if (count == 0) return absl::OkStatus();
   if (to_dtype == from_dtype) return copy_flat(to, from, count * size_of(to_dtype), device, stream);
-  MESHCOMM_RETURN_IF_ERROR(check_aligned(address_of(to), to_dtype));
-  MESHCOMM_RETURN_IF_ERROR(check_aligned(address_of(from), from_dtype));
+  MESHCOMM_RETURN_IF_ERROR(check_aligned(to, to_dtype));
+  MESHCOMM_RETURN_IF_ERROR(check_aligned(from, from_dtype));
   const CastArgs args{to, from, count, to_dtype, from_dtype};
   return on_gpu(device, [&](Gpu& gpu) { return gpu.check(gpu.api().launch_cast(args, stream), "queue a cast"); });
 }

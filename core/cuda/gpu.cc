@@ -226,16 +226,12 @@ bool Gpu::is_ordered_by(const std::shared_ptr<void>& owner, const StreamState& s
   return block != nullptr && stream.graph == nullptr && block->shelf == Shelf(Home::stream, stream.id);
 }
 
-absl::StatusOr<std::shared_ptr<Event>> Gpu::keep(Owners owners, const StreamState& stream) {
-  MESHCOMM_ASSIGN_OR_RETURN(std::shared_ptr<Event> event, record(stream.stream));
-  if (owners.empty()) return event;
-  if (stream.graph != nullptr) {
-    MESHCOMM_RETURN_IF_ERROR(keep_for_graph(std::move(owners), stream.graph));
-  } else {
-    const std::scoped_lock lock(kept_mutex_);
-    kept_[stream.id].push_back({event, std::move(owners)});
-  }
-  return event;
+absl::Status Gpu::keep(Owners owners, const StreamState& stream, std::shared_ptr<Event> event) {
+  if (owners.empty()) return absl::OkStatus();
+  if (stream.graph != nullptr) return keep_for_graph(std::move(owners), stream.graph);
+  const std::scoped_lock lock(kept_mutex_);
+  kept_[stream.id].push_back({std::move(event), std::move(owners)});
+  return absl::OkStatus();
 }
 
 void Gpu::release_finished(bool ask) {

@@ -63,8 +63,8 @@ class Gpu {
   // Gives the unused blocks back to the driver. If there are any, that waits for the whole device.
   void trim();
 
-  // Keeps `owners` until the stream has passed the event that this records; under capture, until the graph is gone.
-  absl::StatusOr<std::shared_ptr<Event>> keep(Owners owners, const StreamState& stream);
+  // Keeps `owners` until the stream has passed `event`; under capture, until the graph is gone.
+  absl::Status keep(Owners owners, const StreamState& stream, std::shared_ptr<Event> event);
   // Whether `owner` is a block that needs no keeping on this stream.
   static bool is_ordered_by(const std::shared_ptr<void>& owner, const StreamState& stream);
   // Drops what no longer needs keeping. That runs users' deleters, which may wait for the device, so the caller must

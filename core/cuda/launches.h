@@ -5,6 +5,9 @@
 
 namespace meshcomm::internal::cuda {
 
+// Refuses what would be a misaligned access, a fault that ends all work on the device.
+absl::Status check_aligned(const void* data, DType dtype);
+
 // One launch, or as few as will hold the boxes.
 absl::Status launch_copies(Gpu& gpu, absl::Span<const BoxCopy> copies, Stream stream);
 

@@ -11,7 +11,7 @@ namespace {
 
 namespace shm = internal::shm;
 
-TEST_CASE("every operation is right on both sides of each path's threshold") {
+TEST_CASE("every operation is right on both sides of each path's threshold", "[cpu]") {
   on_ranks(GENERATE(1, 2, 3, 4, 5, 6, 7, 8), [](const World& world) {
     const int64_t beside_stamp = sizeof(shm::Slot::beside_stamp);
     uint64_t seed = 0;
@@ -30,7 +30,7 @@ TEST_CASE("every operation is right on both sides of each path's threshold") {
   });
 }
 
-TEST_CASE("every operation is right when it goes round the slots more than once") {
+TEST_CASE("every operation is right when it goes round the slots more than once", "[cpu]") {
   on_ranks(GENERATE(2, 3, 5), [](const World& world) {
     const int64_t rows = (shm::kSlots + 2) * shm::kSlotBytes / 12 + 1;
     uint64_t seed = 0;
@@ -42,7 +42,7 @@ TEST_CASE("every operation is right when it goes round the slots more than once"
   });
 }
 
-TEST_CASE("every operation is right when it outgrows the cache") {
+TEST_CASE("every operation is right when it outgrows the cache", "[cpu]") {
   on_ranks(2, [](const World& world) {
     const int64_t rows = (16 << 20) / 12 + 1;
     EXPECT(shm::outgrows_cache(2 * rows * 12));

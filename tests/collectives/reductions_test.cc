@@ -47,7 +47,7 @@ TEST_CASE("avg in a group of one returns the input for every dtype and count") {
   });
 }
 
-TEST_CASE("a NaN on any one rank gives NaN on all, for min and max") {
+TEST_CASE("a NaN on any one rank gives NaN on all, for min and max", "[cpu]") {
   on_ranks(on_cpu(3), [](const World& world) {
     for (const ReduceOp reduce : {ReduceOp::min, ReduceOp::max}) {
       for_each_path(world, DType::float32, [&](const Tensor& tensor) {
@@ -64,7 +64,7 @@ TEST_CASE("a NaN on any one rank gives NaN on all, for min and max") {
   });
 }
 
-TEST_CASE("the bfloat16 sum of 256, 1, 1, 1, 1 is 260 at every size") {
+TEST_CASE("the bfloat16 sum of 256, 1, 1, 1, 1 is 260 at every size", "[cpu]") {
   on_ranks(on_cpu(5), [](const World& world) {
     for_each_path(world, DType::bfloat16, [&](const Tensor& tensor) {
       const absl::Span<uint16_t> bits = elements<uint16_t>(tensor);
@@ -75,7 +75,7 @@ TEST_CASE("the bfloat16 sum of 256, 1, 1, 1, 1 is 260 at every size") {
   });
 }
 
-TEST_CASE("floats add in group order, to the same bits on every rank and path") {
+TEST_CASE("floats add in group order, to the same bits on every rank and path", "[cpu]") {
   on_ranks(on_cpu(3), [](const World& world) {
     const float by_global_rank[] = {1, 1e8, -1e8};
     const ProcessGroup one_last = VALUE(world.new_group(global_ranks({1, 2, 0})));
@@ -102,7 +102,7 @@ TEST_CASE("booleans reduce by or and by and") {
   });
 }
 
-TEST_CASE("a tensor may have more than 2^31 elements") {
+TEST_CASE("a tensor may have more than 2^31 elements", "[cpu]") {
   on_ranks(on_cpu(2), [](const World& world) {
     constexpr int64_t kCount = (int64_t{1} << 31) + 5;
     const Tensor tensor = VALUE(Tensor::empty({kCount}, DType::uint8));

@@ -1,0 +1,227 @@
+#include "meshcomm/backends/nccl/launch_queue.h"
+
+#include "meshcomm/core/cuda/backoff.h"
+
+namespace meshcomm::internal::nccl {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Callers never wake the watchdog, which would cost each call a system call.
+constexpr std::chrono::milliseconds kBusyTick(2), kIdleTick(20), kPatrolInterval(100);
+
+void abort_together(const NcclApi& api, const std::vector<ncclComm_t>& handles) {
+  api.group_start();
+  for (ncclComm_t handle : handles) api.comm_abort(handle);
+  api.group_end();
+}
+
+}  // namespace
+
+std::shared_ptr<LaunchQueue> LaunchQueue::of(cuda::Gpu& gpu, const NcclApi& api) {
+  static auto* const mutex = new std::mutex;
+  static auto* const queues = new std::map<cuda::Gpu*, std::weak_ptr<LaunchQueue>>;
+  const std::scoped_lock lock(*mutex);
+  std::shared_ptr<LaunchQueue> queue = (*queues)[&gpu].lock();
+  if (!queue) (*queues)[&gpu] = queue = std::make_shared<LaunchQueue>(gpu, api);
+  return queue;
+}
+
+LaunchQueue::LaunchQueue(cuda::Gpu& gpu, const NcclApi& api) : gpu_(gpu), api_(api), watchdog_([this] { watch(); }) {}
+
+LaunchQueue::~LaunchQueue() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  watchdog_.join();
+  free_unused_handles();
+}
+
+void LaunchQueue::join(Client& client) {
+  const std::scoped_lock lock(mutex_);
+  clients_.push_back(&client);
+}
+
+void LaunchQueue::leave(Client& client) {
+  const cuda::DeviceScope scope(gpu_);
+  const std::scoped_lock patrol_lock(patrol_mutex_);
+  const std::scoped_lock lock(mutex_);
+  abort_if_needed();
+  std::erase(clients_, &client);
+  std::erase_if(in_flight_, [&](const Launch& launch) { return launch.client == &client; });
+  if (client.handle != nullptr) unused_handles_.push_back(std::exchange(client.handle, nullptr));
+}
+
+void LaunchQueue::free_unused_handles() {
+  const cuda::DeviceScope scope(gpu_);
+  const std::scoped_lock lock(mutex_);
+  note_finished_launches();
+  const auto is_busy = [](const Client* client) { return client->handle != nullptr && client->is_busy(); };
+  if (std::none_of(clients_.begin(), clients_.end(), is_busy)) abort_handles({}, false);
+}
+
+// ---- issuing ----
+
+LaunchQueue::Turn::Turn(LaunchQueue& queue, Client& client, absl::Duration timeout)
+    : queue_(queue), client_(client), timeout_(timeout), turn_(queue.turn_mutex_), lock_(queue.mutex_) {
+  client_.is_issuing = true;
+}
+
+LaunchQueue::Turn::~Turn() { client_.is_issuing = false; }
+
+absl::Status LaunchQueue::Turn::await(ncclResult_t result, const char* action) {
+  for (cuda::Backoff backoff; result == ncclInProgress;) {
+    lock_.unlock();
+    backoff.pause();
+    if (backoff.waited() > timeout_) client_.supervisor.report_timeout(timeout_).IgnoreError();
+    lock_.lock();
+    MESHCOMM_RETURN_IF_ERROR(client_.supervisor.status());
+    const ncclResult_t asked = queue_.api_.comm_get_async_error(client_.handle, &result);
+    if (asked != ncclSuccess) result = asked;
+  }
+  return result == ncclSuccess ? absl::OkStatus() : nccl_error(queue_.api_, result, action);
+}
+
+absl::StatusOr<std::shared_ptr<cuda::Event>> LaunchQueue::Turn::submit(const cuda::StreamState& stream) {
+  MESHCOMM_ASSIGN_OR_RETURN(std::shared_ptr<cuda::Event> event, queue_.gpu_.record(stream.stream));
+  queue_.order_.note(stream, event);
+  if (stream.graph == nullptr) {
+    queue_.in_flight_.push_back({&client_, event, timeout_});
+    ++client_.issued;
+    return event;
+  }
+  using Count = std::shared_ptr<std::atomic<int>>;
+  const cudaHostFn_t release = [](void* object) { --**std::unique_ptr<Count>(static_cast<Count*>(object)); };
+  auto* const count = new Count(client_.graphs);
+  ++**count;
+  const cudaError_t error = queue_.gpu_.api().graph_retain(stream.graph, count, release);
+  if (error != cudaSuccess) release(count);
+  MESHCOMM_RETURN_IF_ERROR(queue_.gpu_.check(error, "follow the graph's lifetime"));
+  return event;
+}
+
+absl::Status LaunchQueue::Turn::give_up(const absl::Status& error) {
+  absl::Status cause = client_.supervisor.report_error(error);
+  queue_.abort_if_needed();
+  return cause;
+}
+
+// ---- the watchdog ----
+
+void LaunchQueue::watch() {
+  gpu_.api().set_device(gpu_.device().index());
+  const cuda::BesideCapture beside_capture(gpu_.api());
+  Clock::time_point next_patrol = Clock::now() + kPatrolInterval;
+  std::unique_lock lock(mutex_);
+  while (!stopping_) {
+    note_finished_launches();
+    abort_if_needed();
+    if (Clock::now() >= next_patrol) {
+      patrol(lock);
+      next_patrol = Clock::now() + kPatrolInterval;
+    } else {
+      wake_.wait_for(lock, in_flight_.empty() ? kIdleTick : kBusyTick);
+    }
+  }
+}
+
+// It asks peers, so it lets go of the mutex.
+void LaunchQueue::patrol(std::unique_lock<std::mutex>& lock) {
+  lock.unlock();
+  const std::scoped_lock patrol_lock(patrol_mutex_);
+  lock.lock();
+  poll_async_errors();
+  note_finished_launches();
+  const std::vector<Client*> clients = clients_;
+  std::optional<Launch> overdue;
+  if (oldest_since_ && absl::FromChrono(Clock::now() - *oldest_since_) > in_flight_.front().timeout) {
+    overdue = in_flight_.front();
+  }
+  lock.unlock();
+
+  for (Client* const client : clients) {
+    const bool has_not_moved = std::exchange(client->finished_at_last_patrol, client->finished) == client->finished;
+    const bool is_busy = client->is_busy();
+    const bool was_busy = std::exchange(client->was_busy_at_last_patrol, is_busy);
+    if (client->supervisor.status().ok()) client->supervisor.patrol(is_busy && was_busy && has_not_moved);
+  }
+  if (overdue && overdue->client->supervisor.status().ok()) {
+    overdue->client->supervisor.report_timeout(overdue->timeout).IgnoreError();
+  }
+  lock.lock();
+}
+
+void LaunchQueue::note_finished_launches() {
+  while (!in_flight_.empty()) {
+    // A launch is done if a later one is, so a run of them costs one query.
+    const bool are_all_done = in_flight_.size() > 1 && in_flight_.back().event->query().value_or(false);
+    const absl::StatusOr<bool> is_done = are_all_done ? true : in_flight_.front().event->query();
+    if (!is_done.ok()) in_flight_.front().client->supervisor.report_error(is_done.status()).IgnoreError();
+    if (!is_done.value_or(false)) break;
+    for (size_t count = are_all_done ? in_flight_.size() : 1; count > 0; --count) {
+      ++in_flight_.front().client->finished;
+      in_flight_.pop_front();
+    }
+    oldest_since_.reset();
+  }
+  if (in_flight_.empty()) {
+    oldest_since_.reset();
+  } else if (!oldest_since_) {
+    oldest_since_ = Clock::now();
+  }
+}
+
+// An idle communicator is not asked: a peer that has left in good order may well have closed its sockets.
+void LaunchQueue::poll_async_errors() {
+  note_finished_launches();
+  for (Client* const client : clients_) {
+    if (client->handle == nullptr || client->is_issuing || !client->is_busy()) continue;
+    ncclResult_t result = ncclSuccess;
+    const ncclResult_t asked = api_.comm_get_async_error(client->handle, &result);
+    if (asked != ncclSuccess) result = asked;
+    if (result == ncclSuccess || result == ncclInProgress) continue;
+    client->supervisor.report_error(nccl_error(api_, result, "finish its work")).IgnoreError();
+  }
+}
+
+void LaunchQueue::abort_if_needed() {
+  const auto is_at_work = [](const Client* client) { return client->handle != nullptr && client->is_busy(); };
+  const auto needs_abort = [&](const Client* client) {
+    return is_at_work(client) && !client->supervisor.status().ok();
+  };
+  if (std::none_of(clients_.begin(), clients_.end(), needs_abort)) return;
+  note_finished_launches();
+  const auto culprit = std::find_if(clients_.begin(), clients_.end(), needs_abort);
+  if (culprit == clients_.end()) return;
+
+  const absl::Status cause = (*culprit)->supervisor.status();
+  std::vector<ncclComm_t> handles;
+  bool has_graphs = false;
+  for (Client* const client : clients_) {
+    if (!is_at_work(client)) continue;
+    client->supervisor.adopt_cause(cause).IgnoreError();
+    handles.push_back(std::exchange(client->handle, nullptr));
+    has_graphs |= *client->graphs > 0;
+  }
+  in_flight_.clear();
+  oldest_since_.reset();
+  abort_handles(std::move(handles), has_graphs);
+}
+
+void LaunchQueue::abort_handles(std::vector<ncclComm_t> handles, bool has_graphs) {
+  if (has_graphs) {
+    // NCCL stops the kernels at once, but returns only when the user has destroyed the graphs.
+    std::thread([&gpu = gpu_, &api = api_, handles = std::move(handles)] {
+      gpu.api().set_device(gpu.device().index());
+      abort_together(api, handles);
+    }).detach();
+    return;
+  }
+  handles.insert(handles.end(), unused_handles_.begin(), unused_handles_.end());
+  unused_handles_.clear();
+  if (!handles.empty()) abort_together(api_, handles);
+}
+
+}  // namespace meshcomm::internal::nccl

@@ -1,0 +1,67 @@
+#include "meshcomm/backends/nccl/nccl_communicator.h"
+
+#include "meshcomm/backends/nccl/lowering.h"
+#include "meshcomm/core/cuda/backoff.h"
+
+namespace meshcomm::internal::nccl {
+
+NcclCommunicator::NcclCommunicator(cuda::Gpu& gpu, const NcclApi& api, GroupRank rank, int size, Supervisor& supervisor)
+    : gpu_(gpu), api_(api), rank_(rank.value()), size_(size), queue_(LaunchQueue::of(gpu, api)), client_{supervisor} {}
+
+NcclCommunicator::~NcclCommunicator() { disconnect(); }
+
+void NcclCommunicator::disconnect() { queue_->leave(client_); }
+
+absl::Status NcclCommunicator::connect(absl::Duration timeout) {
+  Supervisor& supervisor = client_.supervisor;
+  const cuda::DeviceScope scope(gpu_);
+  if (!scope.status().ok()) return supervisor.report_error(scope.status());
+  queue_->free_unused_handles();
+
+  ncclUniqueId id{};
+  if (const ncclResult_t result = rank_ == 0 ? api_.get_unique_id(&id) : ncclSuccess; result != ncclSuccess) {
+    return supervisor.report_error(nccl_error(api_, result, "make an id for the group"));
+  }
+  MESHCOMM_ASSIGN_OR_RETURN(const std::string shared, supervisor.share({id.internal, sizeof(id.internal)}));
+  shared.copy(id.internal, sizeof(id.internal));
+
+  queue_->join(client_);
+  LaunchQueue::Turn turn(*queue_, client_, timeout);
+  // Only a non-blocking communicator may be aborted while it waits for its peers, here or at their first use.
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  const ncclResult_t result = api_.comm_init_rank_config(&client_.handle, size_, id, rank_, &config);
+  handle_ = client_.handle;
+  const absl::Status status = turn.await(result == ncclSuccess ? ncclInProgress : result, "connect the group");
+  return status.ok() ? status : turn.give_up(status);
+}
+
+absl::Status NcclCommunicator::run(absl::Span<const FlatOp> batch, const CallContext& call) {
+  const cuda::DeviceScope scope(gpu_);
+  const absl::StatusOr<cuda::StreamState> stream = scope.status().ok() ? gpu_.inspect(call.stream) : scope.status();
+  return stream.ok() ? launch(batch, *stream, call.timeout).status() : client_.supervisor.report_error(stream.status());
+}
+
+absl::StatusOr<std::shared_ptr<cuda::Event>> NcclCommunicator::launch(absl::Span<const FlatOp> batch,
+                                                                      const cuda::StreamState& stream,
+                                                                      absl::Duration timeout) {
+  LaunchQueue::Turn turn(*queue_, client_, timeout);
+  MESHCOMM_RETURN_IF_ERROR(client_.supervisor.status());
+  const auto await_launch = [&](ncclResult_t result) { return turn.await(result, "queue the call"); };
+  absl::Status status = turn.follow_last_launch(stream);
+  if (status.ok()) status = queue_batch({api_, client_.handle, rank_, size_, gpu_, stream, await_launch}, batch);
+  if (!status.ok()) return turn.give_up(status);
+  absl::StatusOr<std::shared_ptr<cuda::Event>> event = turn.submit(stream);
+  if (!event.ok()) return turn.give_up(event.status());
+  return event;
+}
+
+// The watchdog keeps each launch's deadline.
+absl::Status NcclCommunicator::finish(const CallContext&) {
+  for (cuda::Backoff backoff; client_.finished < client_.issued && client_.supervisor.status().ok(); backoff.pause()) {
+    queue_->wake_watchdog();
+  }
+  return client_.supervisor.status();
+}
+
+}  // namespace meshcomm::internal::nccl
