@@ -103,7 +103,8 @@ class Host {
       FileDescriptor socket = accept_from(listener_);
       if (!socket.valid()) {
         const int error = errno;
-        if (error == EAGAIN || evict_stranger()) return;
+        // accept() runs out of descriptors before it looks whether anyone waits; only the first surely does.
+        if (error == EAGAIN || count > 0 || (std::ssize(guests_) >= self_.size && evict_stranger())) return;
         stop_listening();
         deadline_ = absl::Now();
         return fail(resource_error(absl::StrCat("open a connection to each of ", self_.size, " ranks on ",

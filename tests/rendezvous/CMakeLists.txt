@@ -1,1 +1,1 @@
-meshcomm_test(rendezvous control_plane_test.cc planes.cc)
+meshcomm_test(rendezvous control_plane_test.cc join_test.cc planes.cc)

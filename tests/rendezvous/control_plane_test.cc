@@ -1,6 +1,5 @@
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 
 #include <csignal>
 #include <random>
@@ -20,11 +19,6 @@ FileDescriptor file_of_size(int size) {
   FileDescriptor file(memfd_create("test", MFD_CLOEXEC));
   EXPECT(ftruncate(file.get(), size) == 0);
   return file;
-}
-
-void limit_open_files(rlim_t count) {
-  const rlimit limit = {count, count};
-  EXPECT(setrlimit(RLIMIT_NOFILE, &limit) == 0);
 }
 
 void require_ok_but_killed(std::vector<Outcome> outcomes, int killed) {

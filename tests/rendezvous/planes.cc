@@ -1,6 +1,7 @@
 #include "tests/rendezvous/planes.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include <atomic>
 #include <filesystem>
@@ -60,6 +61,11 @@ void await(const std::function<bool()>& condition) {
     EXPECT(absl::Now() < deadline);
     absl::SleepFor(absl::Milliseconds(1));
   }
+}
+
+void limit_open_files(size_t count) {
+  const rlimit limit = {count, count};
+  EXPECT(setrlimit(RLIMIT_NOFILE, &limit) == 0);
 }
 
 std::vector<std::string> proc_entries(const std::string& folder) {

@@ -54,6 +54,7 @@ void send(ControlPlane& plane, int to, std::string payload, const std::string& t
 void greet_all(ControlPlane& plane);
 // Polls, and fails the test after kPatience.
 void await(const std::function<bool()>& condition);
+void limit_open_files(size_t count);
 // The entries of a folder under /proc/self.
 std::vector<std::string> proc_entries(const std::string& folder);
 

@@ -1,0 +1,421 @@
+#include <linux/tcp.h>
+#include <net/if.h>
+#include <netinet/in.h>
+#include <sched.h>
+#include <sys/ioctl.h>
+
+#include <csignal>
+#include <future>
+#include <random>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
+#include "meshcomm/rendezvous/meeting.h"
+#include "meshcomm/rendezvous/sockets.h"
+#include "tests/rendezvous/planes.h"
+#include "tests/support/catch.h"
+
+namespace meshcomm::test {
+namespace {
+
+using internal::Endpoint;
+using internal::FileDescriptor;
+using internal::FrameKind;
+using internal::FrameSocket;
+using internal::join_at;
+using internal::join_by_sharing;
+using internal::Joined;
+using Words = std::vector<std::string>;
+
+std::string own_host_name() {
+  char name[256] = "";
+  gethostname(name, sizeof(name) - 1);
+  return name;
+}
+
+// Replaces this process's environment with "NAME=value NAME=value".
+Joined join_with_variables(const std::string& variables) {
+  clearenv();
+  for (const std::string& variable : Words(absl::StrSplit(variables, ' ', absl::SkipEmpty()))) {
+    const std::pair<std::string, std::string> parts = absl::StrSplit(variable, '=');
+    setenv(parts.first.c_str(), parts.second.c_str(), 1);
+  }
+  return internal::join_from_env({}, kPatience);
+}
+
+void use(Joined joined) {
+  const Plane plane = VALUE(std::move(joined));
+  plane->start({});
+  greet_all(*plane);
+}
+
+FileDescriptor connect_when_listening(const Endpoint& endpoint) {
+  FileDescriptor socket;
+  await([&] { return (socket = internal::connect_to(endpoint, absl::Now() + kPatience)).valid(); });
+  return socket;
+}
+
+internal::Frame await_frame(FrameSocket& socket) {
+  std::optional<internal::Frame> frame;
+  await([&] { return (frame = socket.receive(internal::kFrameLimit)).has_value(); });
+  return std::move(frame).value_or(internal::Frame{});
+}
+
+// A guest that goes no further than its seat.
+FrameSocket take_seat(const HeldPort& port, int rank, int size) {
+  FrameSocket host(connect_when_listening(Endpoint::loopback(port.number())));
+  host.queue(internal::encode_arrival({"", rank, size, absl::InfiniteFuture(), {.host_name = "node7"}}));
+  host.flush();
+  EXPECT(await_frame(host).kind == FrameKind::seated);
+  return host;
+}
+
+// Silent connections, more than are kept, and then noise: bare, behind a plausible header, and in whole frames.
+std::vector<FileDescriptor> pester(const Endpoint& endpoint) {
+  std::vector<FileDescriptor> silent(100);
+  for (FileDescriptor& socket : silent) socket = connect_when_listening(endpoint);
+  std::mt19937 random(7);
+  for (int round = 0; round < 150; ++round) {
+    std::string noise(random() % 60, '\0');
+    for (char& byte : noise) byte = static_cast<char>(random() % (round % 2 == 0 ? 256 : 3));
+    FrameSocket socket(connect_when_listening(endpoint));
+    if (round % 3 == 0) {
+      socket.queue({random() % 2 == 0 ? FrameKind::arrival : FrameKind::hello, noise});
+      socket.flush();
+    } else {
+      noise.insert(0, round % 3 == 1 ? "mesh" : "");
+      ::send(socket.socket().get(), noise.data(), noise.size(), MSG_NOSIGNAL);
+    }
+  }
+  return silent;
+}
+
+// The addresses on which this process listens for TCP.
+Words listening_addresses() {
+  Words addresses;
+  for (const std::string& name : proc_entries("fd")) {
+    const FileDescriptor socket(dup(std::stoi(name)));
+    int listening = 0;
+    socklen_t size = sizeof(listening);
+    getsockopt(socket.get(), SOL_SOCKET, SO_ACCEPTCONN, &listening, &size);
+    const Endpoint near = Endpoint::near_end(socket);
+    if (listening != 0 && near.family() != AF_UNIX) addresses.push_back(near.address());
+  }
+  return addresses;
+}
+
+// How many of this process's TCP connections have been sent anything.
+int answered_connections() {
+  int count = 0;
+  for (const std::string& name : proc_entries("fd")) {
+    tcp_info info = {};
+    socklen_t size = sizeof(info);
+    getsockopt(std::stoi(name), IPPROTO_TCP, TCP_INFO, &info, &size);
+    count += info.tcpi_data_segs_out > 0 ? 1 : 0;
+  }
+  return count;
+}
+
+constexpr int kCannotIsolate = 77;
+
+// Gives this process a host name, and a network that is only loopback.
+bool enter_own_network(const std::string& host_name) {
+  if (unshare(CLONE_NEWUSER | CLONE_NEWNET | CLONE_NEWUTS) != 0) return false;
+  ifreq loopback = {.ifr_ifrn = {"lo"}};
+  loopback.ifr_flags = IFF_UP;
+  return sethostname(host_name.data(), host_name.size()) == 0 &&
+         ioctl(internal::open_socket(Endpoint::loopback(0)).get(), SIOCSIFFLAGS, &loopback) == 0;
+}
+
+TEST_CASE("every rank gets the same member table, and listens for TCP only in a world of several hosts") {
+  const Hosts hosts = GENERATE(Hosts::one, Hosts::many);
+  require_all_ok(run_planes(3, hosts, [&](ControlPlane& plane, int rank) {
+    EXPECT(plane.rank() == GlobalRank(rank));
+    EXPECT_EQ(plane.members()[rank].process_id, getpid());
+    cpu_set_t mask;
+    sched_getaffinity(0, sizeof(mask), &mask);
+    for (const internal::Member& member : plane.members()) {
+      EXPECT_EQ(member.host_name, own_host_name());
+      EXPECT_EQ(std::ssize(member.cores), CPU_COUNT(&mask));
+      for (const int core : member.cores) EXPECT(CPU_ISSET(core, &mask));
+    }
+    EXPECT_EQ(plane.members()[1].host_id == plane.members()[2].host_id, hosts == Hosts::one);
+    EXPECT_EQ(listening_addresses(), hosts == Hosts::one ? Words{} : Words{"127.0.0.1"});
+  }));
+}
+
+TEST_CASE("an address works however it is written") {
+  const std::string host = GENERATE("localhost", " LocalHost", "127.0.0.1", "::1", "[::1]");
+  const bool is_ipv6 = host.find(':') != std::string::npos;
+  if (is_ipv6 && !internal::hold_port(VALUE(Endpoint::resolve("::1", 0)).front()).valid()) {
+    WARN("skipped: this machine has no IPv6 loopback");
+    return;
+  }
+  const HeldPort port(is_ipv6 ? "::1" : "127.0.0.1");
+  const std::string number = std::to_string(port.number());
+  require_all_ok(run_processes(2, [&](int rank) {
+    use(join_at(host + ":" + number + "\n", GlobalRank(rank), 2, {.host_id = std::to_string(rank)}, kPatience));
+    use(join_with_variables(absl::StrCat("WORLD_SIZE=2 RANK=", rank, " MASTER_PORT=", number,
+                                         " MASTER_ADDR=", absl::StripAsciiWhitespace(host))));
+  }));
+}
+
+TEST_CASE("a host name that does not resolve does not matter on one host") {
+  const HeldPort port;
+  require_all_ok(run_processes(2, [&](int rank) {
+    use(join_with_variables(absl::StrCat("WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=nowhere.invalid RANK=", rank,
+                                         " MASTER_PORT=", port.number())));
+  }));
+
+  // With only the four variables. In namespaces of its own the host has a new name, and no name server.
+  const std::string name = "nowhere.invalid";
+  const Outcome outcome = run_processes(1, [&](int) {
+    if (!enter_own_network(name)) _exit(kCannotIsolate);
+    for (const Outcome& rank : run_processes(2, [&](int index) {
+           use(join_with_variables(absl::StrCat("WORLD_SIZE=2 MASTER_PORT=29500 MASTER_ADDR=", name, " RANK=", index)));
+         })) {
+      EXPECT_EQ(rank.output, "");
+      EXPECT(rank.ok());
+    }
+    EXPECT_ERROR(join_at("other.invalid:29500", GlobalRank(1), 2, {}, absl::Milliseconds(20)), kDeadlineExceeded,
+                 "\"other.invalid\" does not resolve");
+  })[0];
+  if (outcome.exit_code == kCannotIsolate) {
+    WARN("partly skipped: this user may not make namespaces");
+  } else {
+    require_all_ok({outcome});
+  }
+}
+
+TEST_CASE("worlds can follow each other at one address, and several can be open at once") {
+  const HeldPort port;
+  require_all_ok(run_processes(4, [&](int rank) {
+    std::vector<Plane> planes(20);
+    for (int round = 0; round < 100; ++round) {
+      Plane& plane = planes[round % planes.size()];
+      plane = VALUE(join(port, rank, 4));
+      plane->start({});
+      greet_all(*plane);
+    }
+  }));
+}
+
+TEST_CASE("threads can be ranks, and can meet through a shared text") {
+  const Hosts hosts = GENERATE(Hosts::one, Hosts::many);
+  require_all_ok(run_processes(1, [&](int) {
+    std::promise<std::string> promise;
+    const std::shared_future<std::string> shared = promise.get_future();
+    const auto be_rank = [&, shared](int rank) {
+      const auto share = [&, shared](const std::string& text) {
+        if (rank == 0) promise.set_value(text);
+        return shared.get();
+      };
+      const internal::Settings settings = {.host_id = hosts == Hosts::one ? "" : std::to_string(rank / 2)};
+      use(join_by_sharing(share, GlobalRank(rank), 5, settings, kPatience));
+    };
+    std::vector<std::future<void>> ranks(5);
+    for (int rank = 0; rank < 5; ++rank) ranks[rank] = std::async(std::launch::async, be_rank, rank);
+    for (std::future<void>& rank : ranks) rank.get();
+
+    const auto join_given = [](const absl::StatusOr<std::string>& text) {
+      return join_by_sharing([&](const std::string&) { return text; }, GlobalRank(1), 5, {}, kPatience);
+    };
+    EXPECT_ERROR(join_given("hello"), kInvalidArgument, "`share`", "hello");
+    EXPECT_ERROR(join_given(absl::AbortedError("the store is down")), kAborted, "the store is down");
+  }));
+}
+
+TEST_CASE("with no launcher the world is of one, and has no socket or thread") {
+  require_all_ok(run_processes(1, [](int) {
+    const Words descriptors = proc_entries("fd");
+    const Words threads = proc_entries("task");
+    for (const char* variables : {"", "RANK=0 WORLD_SIZE=1", "SLURM_PROCID=0 SLURM_NTASKS=8", "PMI_RANK=0 PMI_SIZE=1",
+                                  "MASTER_ADDR=localhost MASTER_PORT=1", "RANK=0 WORLD_SIZE=1 PMI_SIZE=4"}) {
+      const Plane plane = VALUE(join_with_variables(variables));
+      plane->start({});
+      EXPECT_EQ(plane->members().size(), 1);
+      EXPECT_OK(plane->peer_status(GlobalRank(0)));
+      EXPECT_EQ(proc_entries("fd"), descriptors);
+      EXPECT_EQ(proc_entries("task"), threads);
+    }
+  }));
+}
+
+TEST_CASE("half-set or malformed variables are named, and so are launchers that cannot be joined") {
+  require_all_ok(run_processes(1, [](int) {
+    const std::string two = "RANK=1 WORLD_SIZE=2 ";
+    const std::pair<std::string, std::string> malformed[] = {
+        {"RANK=0", "WORLD_SIZE is not set"},
+        {"WORLD_SIZE=2", "RANK is not set"},
+        {two, "MASTER_ADDR and MASTER_PORT are not set"},
+        {two + "MASTER_ADDR=localhost", "MASTER_PORT is not set"},
+        {"RANK=2 WORLD_SIZE=2", "RANK is \"2\". Give a whole number from 0 to 1, as WORLD_SIZE is 2."},
+        {"RANK=one WORLD_SIZE=2", "RANK is \"one\""},
+        {"RANK=0 WORLD_SIZE=0", "WORLD_SIZE is \"0\""},
+        {two + "MASTER_ADDR=localhost MASTER_PORT=70000", "MASTER_PORT is \"70000\""},
+        {two + "MASTER_ADDR=localhost:1 MASTER_PORT=1", "MASTER_ADDR is \"localhost:1\""},
+        {two + "MASTER_ADDR=localhost MASTER_PORT=1 LOCAL_WORLD_SIZE=3", "LOCAL_WORLD_SIZE is \"3\""},
+    };
+    for (const auto& [variables, part] : malformed)
+      EXPECT_ERROR(join_with_variables(variables), kInvalidArgument, part);
+    const std::pair<std::string, std::string> launchers[] = {
+        {two + "TORCHELASTIC_USE_AGENT_STORE=True", "torchrun"},
+        {"OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2", "RANK=$OMPI_COMM_WORLD_RANK"},
+        {"PMI_RANK=0 PMI_SIZE=2", "MPICH"},
+        {"PMI_ID=0 PMI_PORT=localhost:1", "-pmi-port"},
+        {"SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2", "srun"},
+    };
+    for (const auto& [variables, part] : launchers) EXPECT_ERROR(join_with_variables(variables), kUnimplemented, part);
+  }));
+}
+
+TEST_CASE("a bad address, rank, size or token is refused at once") {
+  for (const char* address : {"", "localhost", "localhost:", ":80", "::1", "[::1]", "a:0", "a:65536", "tcp://a:1"}) {
+    EXPECT_ERROR(join_at(address, GlobalRank(0), 2, {}, kPatience), kInvalidArgument, "host:port", address);
+  }
+  const HeldPort port;
+  EXPECT_ERROR(join(port, 2, 2), kInvalidArgument, "GlobalRank(2)", "world of 2");
+  EXPECT_ERROR(join(port, -1, 2), kInvalidArgument, "GlobalRank(-1)");
+  EXPECT_ERROR(join(port, 0, 1 << 30), kInvalidArgument, "65536");
+  EXPECT_ERROR(join_at(port.address(), GlobalRank(0), 2, {.token = std::string(5000, 'x')}, kPatience),
+               kInvalidArgument, "MESHCOMM_TOKEN");
+}
+
+TEST_CASE("two processes that claim one rank are named on all, and on a rank that comes later") {
+  const int claimed = GENERATE(0, 1);
+  const HeldPort port;
+  const Counter told;
+  require_all_ok(run_processes(4, [&](int index) {
+    if (index == 2) told.await(1);
+    EXPECT_ERROR(join(port, index == 3 ? claimed : index, 3), kFailedPrecondition,
+                 "two processes claim global rank " + std::to_string(claimed), "pid ");
+    told.add();
+  }));
+}
+
+TEST_CASE("ranks that disagree about the size are named on all") {
+  const HeldPort port;
+  const Counter told;
+  require_all_ok(run_processes(3, [&](int rank) {
+    if (rank == 1) told.await(1);  // Or it would complete a world of two.
+    EXPECT_ERROR(join(port, rank, rank == 2 ? 3 : 2), kFailedPrecondition, "global rank 0 on ", "says 2",
+                 "global rank 2 on ", "says 3");
+    told.add();
+  }));
+}
+
+TEST_CASE("ranks that never come are listed on every rank that did, at the earliest deadline") {
+  const HeldPort port;
+  const int hasty = GENERATE(0, 2);
+  require_all_ok(run_processes(2, [&](int index) {
+    const int rank = index * 2;
+    EXPECT_ERROR(join(port, rank, 7, Hosts::one, rank == hasty ? absl::Seconds(1) : absl::InfiniteDuration()),
+                 kDeadlineExceeded, "global ranks 1, 3-6 did not come", "2 of 7");
+  }));
+  EXPECT_ERROR(join(port, 1, 2, Hosts::one, absl::Milliseconds(20)), kDeadlineExceeded, "global rank 0 did not come",
+               port.address());
+}
+
+TEST_CASE("when rank 0 dies at start-up every survivor is told so, and on which host") {
+  const HeldPort port;
+  const std::vector<Outcome> outcomes = run_processes(4, [&](int rank) {
+    if (rank != 0) {
+      return EXPECT_ERROR(join(port, rank, 5, Hosts::many), kUnavailable,
+                          "global rank 0 on " + own_host_name() + " went away during rendezvous");
+    }
+    // The last seat stays empty, and the host is killed once it has seated the others.
+    const auto killer = std::async(std::launch::async, [&] {
+      await([&] { return answered_connections() == 3; });
+      raise(SIGKILL);
+    });
+    EXPECT_OK(join(port, 0, 5, Hosts::many));
+  });
+  CHECK(outcomes[0].signal == SIGKILL);
+  require_all_ok({outcomes.begin() + 1, outcomes.end()});
+}
+
+TEST_CASE("another rank that goes away during rendezvous is named") {
+  const HeldPort port;
+  const Counter gone;
+  require_all_ok(run_processes(3, [&](int rank) {
+    if (rank == 2) {
+      take_seat(port, 2, 3);
+      return gone.add();
+    }
+    if (rank == 1) gone.await(1);
+    EXPECT_ERROR(join(port, rank, 3), kUnavailable, "global rank 2 on node7 went away during rendezvous");
+  }));
+}
+
+TEST_CASE("a port that another program holds is reported as such") {
+  const FileDescriptor listener = internal::listen_at(Endpoint::loopback(0));
+  const std::string address = "127.0.0.1:" + std::to_string(Endpoint::near_end(listener).port());
+  require_all_ok(run_processes(4, [&](int index) {
+    if (index % 2 == 0) {
+      return EXPECT_ERROR(join_at(address, GlobalRank(index / 2), 2, {}, kPatience), kFailedPrecondition, address,
+                          "port");
+    }
+    FileDescriptor client;
+    await([&] { return (client = internal::accept_from(listener)).valid(); });
+    const std::string reply = "HTTP/1.1 400 Bad Request\r\n\r\n";
+    EXPECT(write(client.get(), reply.data(), reply.size()) > 0);
+  }));
+}
+
+TEST_CASE("rank 0 says so when it may not open a connection for each rank") {
+  const HeldPort port;
+  require_all_ok(run_processes(3, [&](int rank) {
+    if (rank != 0) return EXPECT(!join(port, rank, 3).ok());
+    std::vector<FileDescriptor> hoard;
+    limit_open_files(64);
+    while (hoard.emplace_back(dup(STDOUT_FILENO)).valid()) continue;
+    hoard.resize(hoard.size() - 4);  // Room for two listeners and one guest.
+    EXPECT_ERROR(join(port, 0, 3), kResourceExhausted, "each of 3 ranks", "ulimit -n");
+  }));
+}
+
+TEST_CASE("noise, silence and a rank with another token neither join nor disturb the meeting") {
+  const HeldPort port;
+  require_all_ok(run_processes(2, [&](int rank) {
+    const auto join_with = [&](int as, const std::string& token) {
+      return join_at(port.address(), GlobalRank(as), 2, {.token = token}, kPatience);
+    };
+    std::vector<FileDescriptor> silent;
+    if (rank == 1) {
+      silent = pester(Endpoint::loopback(port.number()));
+      for (const char* token : {"", "secreT"}) EXPECT_ERROR(join_with(1, token), kPermissionDenied, "MESHCOMM_TOKEN");
+      EXPECT_ERROR(join_with(0, "another job"), kFailedPrecondition, "another job or program holds the port");
+    }
+    use(join_with(rank, "secret"));
+  }));
+}
+
+TEST_CASE("noise, silence and a wrong secret do not disturb the control links") {
+  const Hosts hosts = GENERATE(Hosts::one, Hosts::many);
+  const Counter pestered;
+  require_all_ok(run_planes(2, hosts, [&](ControlPlane& plane, int rank) {
+    plane.start({});
+    const internal::Member& peer = plane.members()[1 - rank];
+    const Endpoint endpoint =
+        hosts == Hosts::one ? Endpoint::abstract(peer.socket_name) : Endpoint::loopback(peer.port);
+    const std::vector<FileDescriptor> silent = pester(endpoint);
+
+    FrameSocket forger(connect_when_listening(endpoint));
+    forger.queue(
+        {FrameKind::hello, internal::Encoder().text(std::string(32, '0')).number(rank).number(1 - rank).take()});
+    forger.queue({FrameKind::message, "forged", "greeting"});
+    forger.flush();
+    await([&] {
+      EXPECT(!forger.receive(internal::kFrameLimit));
+      return forger.ended();
+    });
+    pestered.add();
+    pestered.await(2);
+    greet_all(plane);
+  }));
+}
+
+}  // namespace
+}  // namespace meshcomm::test
