@@ -50,6 +50,7 @@ meshcomm_folder(collectives)
 meshcomm_folder(mesh)
 meshcomm_folder(dtensor)
 meshcomm_folder(checkpoint)
+meshcomm_folder(tools)
 meshcomm_link_into_include_tree(meshcomm.h)
 install(FILES meshcomm.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/meshcomm)
 

@@ -1,0 +1,197 @@
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
+#include "meshcomm/tools/job.h"
+#include "tests/support/catch.h"
+#include "tests/support/checks.h"
+#include "tests/support/processes.h"
+
+namespace meshcomm::test {
+namespace {
+
+using Words = std::vector<std::string>;
+
+Outcome meshcomm(Words arguments, const Words& environment = {}) {
+  arguments.insert(arguments.begin(), MESHCOMM_COMMAND);
+  return run_program(arguments, environment);
+}
+
+Outcome run_script(int size, const std::string& script, const Words& environment = {}) {
+  return meshcomm({"run", "-n", std::to_string(size), "sh", "-c", script}, environment);
+}
+
+Words sorted_lines(const std::string& text) {
+  Words lines = absl::StrSplit(text, '\n', absl::SkipEmpty());
+  std::sort(lines.begin(), lines.end());
+  return lines;
+}
+
+void check_outcome(const Outcome& outcome, int exit_code, const Words& parts) {
+  INFO(outcome.output);
+  CHECK(outcome.signal == 0);
+  CHECK(outcome.exit_code == exit_code);
+  for (const std::string& part : parts) CHECK(absl::StrContains(outcome.output, part));
+}
+
+// A folder, which scripts know as $SCRATCH.
+class Scratch {
+ public:
+  Scratch() { EXPECT(mkdtemp(path_.data()) != nullptr); }
+  ~Scratch() { std::filesystem::remove_all(path_); }
+  std::string file(const std::string& name) const { return path_ + "/" + name; }
+  std::string variable() const { return "SCRATCH=" + path_; }
+
+ private:
+  std::string path_ = std::filesystem::temp_directory_path() / "meshcomm-XXXXXX";
+};
+
+// Script lines by which rank 0 goes on only once rank 1 has reached them.
+const std::string kMeet =
+    R"(touch "$SCRATCH/$RANK"; while [ $RANK = 0 ] && [ ! -e "$SCRATCH/1" ]; do sleep 0.01; done; )";
+
+// Waits for the processes whose numbers are in `file` to end.
+void check_all_end(const std::string& file, int count) {
+  std::ifstream pids(file);
+  const absl::Time deadline = absl::Now() + absl::Seconds(30);
+  for (std::string pid; pids >> pid; --count) {
+    const auto is_alive = [&] {
+      std::string state;
+      std::ifstream("/proc/" + pid + "/stat") >> state >> state >> state;
+      return !state.empty() && state != "Z";
+    };
+    while (is_alive() && absl::Now() < deadline) absl::SleepFor(absl::Milliseconds(5));
+    CHECK(!is_alive());
+  }
+  CHECK(count == 0);
+}
+
+TEST_CASE("the command gives its version and help, and names a subcommand that it lacks") {
+  check_outcome(meshcomm({"--version"}), 0, {"meshcomm 0."});
+  check_outcome(meshcomm({"--help"}), 0, {"  run "});
+  check_outcome(meshcomm({"run", "--help"}), 0, {"meshcomm run -n N PROGRAM [ARGS...]"});
+  check_outcome(meshcomm({}), 2, {"Usage:"});
+  check_outcome(meshcomm({"walk"}), 2, {"no command \"walk\""});
+}
+
+TEST_CASE("ranks get torchrun's variables, over any that were set") {
+  const Outcome outcome = run_script(
+      2,
+      "echo $RANK $LOCAL_RANK $ROLE_RANK $WORLD_SIZE $LOCAL_WORLD_SIZE $ROLE_WORLD_SIZE $GROUP_RANK $GROUP_WORLD_SIZE "
+      "$MASTER_ADDR $TORCHELASTIC_RESTART_COUNT $TORCHELASTIC_USE_AGENT_STORE $OMP_NUM_THREADS ${#MESHCOMM_TOKEN}",
+      {"RANK=9", "TORCHELASTIC_USE_AGENT_STORE=True", "OMP_NUM_THREADS=", "MESHCOMM_TOKEN="});
+  CHECK(sorted_lines(outcome.output) ==
+        Words{"0 0 0 2 2 2 0 1 127.0.0.1 0 False 1 32", "1 1 1 2 2 2 0 1 127.0.0.1 0 False 1 32"});
+  CHECK(run_script(2, "echo $OMP_NUM_THREADS $MESHCOMM_TOKEN", {"OMP_NUM_THREADS=5", "MESHCOMM_TOKEN=mine"}).output ==
+        "5 mine\n5 mine\n");
+}
+
+TEST_CASE("arguments reach the program untouched") {
+  const Words arguments = {"-n", "7", "--help", "--", "", "a  b", "run", "[x,y]", "$HOME", "--version", "++", "-h"};
+  for (Words command : {Words{"run", "-n", "1"}, Words{"run", "-n1", "--"}}) {
+    command.insert(command.end(), {"printf", "<%s>"});
+    command.insert(command.end(), arguments.begin(), arguments.end());
+    CHECK(meshcomm(command).output == "<-n><7><--help><--><><a  b><run><[x,y]><$HOME><--version><++><-h>");
+  }
+}
+
+TEST_CASE("a bad flag or program gets one line that names it") {
+  const Scratch scratch;
+  std::ofstream(scratch.file("plain")) << "#!/bin/sh\n";
+  std::ofstream(scratch.file("dos")) << "#!/bin/sh\r\n";
+  std::filesystem::permissions(scratch.file("dos"), std::filesystem::perms::owner_all);
+  const std::tuple<Words, int, std::string> cases[] = {
+      {{"run", "true"}, 2, "-n 4"},
+      {{"run", "-n"}, 2, "-n"},
+      {{"run", "-n", "2"}, 2, "give the program"},
+      {{"run", "-n", "0", "true"}, 2, "-n is \"0\""},
+      {{"run", "-n", "two", "true"}, 2, "-n is \"two\""},
+      {{"run", "-n", "99999999999", "true"}, 2, "from 1 to 4096"},
+      {{"run", "--ranks", "2", "true"}, 2, "no flag --ranks"},
+      {{"run", "-n", "3", "no-such-program"}, 127, "\"no-such-program\": it is not on PATH"},
+      {{"run", "-n", "3", scratch.file("absent")}, 127, "no such file"},
+      {{"run", "-n", "3", scratch.file("plain")}, 126, "not executable"},
+      {{"run", "-n", "3", scratch.file("dos")}, 126, "carriage return"},
+      {{"run", "-n", "3", scratch.file("")}, 126, "directory"},
+  };
+  for (const auto& [arguments, exit_code, part] : cases) {
+    const Outcome outcome = meshcomm(arguments);
+    check_outcome(outcome, exit_code, {"meshcomm run: ", part});
+    CHECK(sorted_lines(outcome.output).size() == 1);
+  }
+}
+
+TEST_CASE("jobs that start at once each form their own worlds, also behind a shell") {
+  const Outcome outcome = run_program(
+      {"sh", "-c", R"(for job in 1 2 3; do "$0" run -n 2 sh -c '"$0"; exit $?' "$1" & done; "$0" run -n 3 "$1"; wait)",
+       MESHCOMM_COMMAND, SCRIPTED_RANK});
+  CHECK(sorted_lines(outcome.output) ==
+        Words{"0 of 2", "0 of 2", "0 of 2", "0 of 3", "1 of 2", "1 of 2", "1 of 2", "1 of 3", "2 of 3"});
+}
+
+TEST_CASE("the rank that failed first is blamed, even if it exits after those that followed it") {
+  const auto run_failing = [](const char* how) {
+    return meshcomm({"run", "-n", "4", SCRIPTED_RANK, how}, {"MESHCOMM_DEVICE=cpu"});
+  };
+  for (int repeat = 0; repeat < 3; ++repeat) {
+    check_outcome(run_failing("crash"), 128 + SIGKILL, {"run: rank 1 ", "failed first: it was killed by SIGKILL."});
+    check_outcome(run_failing("close"), 7, {"run: rank 1 ", "failed first: it exited with code 7."});
+    check_outcome(run_failing("abort"), 7, {"run: rank 1 ", "failed first: it exited with code 7."});
+  }
+}
+
+TEST_CASE("after a failure the others may report, and are then stopped") {
+  const Scratch scratch;
+  const Outcome outcome = run_script(2, "trap 'echo terminated; exit 9' TERM; " + kMeet + R"(
+      [ $RANK = 0 ] && exit 3
+      sleep 0.05; echo reported; kill -STOP $$; sleep 100)",
+                                     {scratch.variable()});
+  check_outcome(outcome, 3, {"reported\nterminated\n", "rank 0 ", "exited with code 3. Stopped 1 rank."});
+}
+
+TEST_CASE("a rank that ignores SIGTERM is killed") {
+  const Scratch scratch;
+  require_all_ok(run_processes(1, [&](int) {
+    setenv("SCRATCH", scratch.file("").c_str(), 1);
+    const std::string script =
+        R"(trap '' TERM; sleep 100 & echo $$ $! >>"$SCRATCH/pids"; )" + kMeet + "[ $RANK = 1 ] && wait";
+    const internal::JobResult result = VALUE(internal::run_job(
+        {.command = {"sh", "-c", script}, .size = 2, .report_time = {}, .term_time = absl::Milliseconds(50)}));
+    EXPECT_EQ(result.exit_code(), 1);
+    EXPECT_EQ(result.stopped_ranks, 1);
+  }));
+  check_all_end(scratch.file("pids"), 4);
+}
+
+TEST_CASE("signals are passed on to every rank") {
+  const auto [name, number] =
+      GENERATE(std::pair("INT", SIGINT), std::pair("TERM", SIGTERM), std::pair("USR1", SIGUSR1));
+  const std::string signal = name;
+  const auto run_and_signal = [&](const std::string& trap) {
+    const Scratch scratch;
+    return run_script(2, trap + kMeet + "[ $RANK = 0 ] && kill -" + signal + " $PPID; while :; do sleep 0.01; done",
+                      {scratch.variable()});
+  };
+  check_outcome(run_and_signal("trap 'echo saved $RANK; exit 0' " + signal + "; "), 0, {"saved 0", "saved 1"});
+  check_outcome(run_and_signal(""), 128 + number, {"SIG" + signal});
+}
+
+TEST_CASE("nothing that a rank started outlives the launcher, however that ends") {
+  const Scratch scratch;
+  const bool killed = GENERATE(false, true);
+  // `timeout` moves to a process group of its own.
+  const std::string start = R"(sleep 100 & first=$!; timeout 100 sleep 100 & echo $$ $first $! >>"$SCRATCH/pids"; )";
+  const Outcome outcome =
+      run_script(2, start + kMeet + (killed ? "[ $RANK = 0 ] && kill -KILL $PPID; wait" : ""), {scratch.variable()});
+  CHECK(outcome.exit_code == 0);
+  CHECK(outcome.signal == (killed ? SIGKILL : 0));
+  check_all_end(scratch.file("pids"), 6);
+}
+
+}  // namespace
+}  // namespace meshcomm::test

@@ -1,0 +1,10 @@
+// Each subcommand is a program of its own: it gets the command line from its own name on, and returns the exit code.
+#pragma once
+
+namespace meshcomm::internal {
+
+inline constexpr int kUsageExitCode = 2;
+
+int run_main(int argc, char** argv);
+
+}  // namespace meshcomm::internal
