@@ -42,6 +42,7 @@ bool GroupHealth::has_left(GroupRank peer) {
 bool GroupHealth::adopt(const absl::Status& cause) {
   if (!cause_.offer(cause)) return false;
   world_.first_cause.offer(cause);
+  world_.control->note_failure();
   world_.log.write(LogLevel::info, cause.ToString());
   end_waits_();
   world_.control->interrupt();

@@ -129,6 +129,7 @@ void WorldState::fail_all(const absl::Status& cause) {
 void WorldState::abort(const absl::Status& cause) {
   if (context_.closed) return fail_all(cause);
   ControlPlane& control = *context_.control;
+  control.note_failure();
   const absl::Status named = with_context(cause, control.describe(control.rank()) + " aborted the world");
   const std::string notice = ControlMessage{Subject::world_aborted, 0, encode_status(named)}.encode();
   for (const GlobalRank member : everyone_->roster().members()) {
