@@ -28,7 +28,7 @@ Tensor random_view(Shape shape, DType dtype, std::mt19937& random) {
   return VALUE(VALUE(VALUE(Tensor::empty(shape, dtype)).narrow(padded, padding, length)).transpose(swapped, last));
 }
 
-TEST_CASE("any box of a stored tensor is read into any view") {
+TEST_CASE("any box of a stored tensor is read into any view", "[cpu]") {
   const TemporaryDirectory directory;
   std::vector<float> values(kElements);
   for (int64_t index = 0; index < kElements; ++index) values[index] = static_cast<float>(index);
@@ -65,7 +65,7 @@ TEST_CASE("any box of a stored tensor is read into any view") {
   }
 }
 
-TEST_CASE("a file that is cut short while it is open gives an error") {
+TEST_CASE("a file that is cut short while it is open gives an error", "[cpu]") {
   const TemporaryDirectory directory;
   const fs::path path = write_file(directory / "data", std::string(1 << 20, 'x'));
   const InputFile file = VALUE(InputFile::open(path));

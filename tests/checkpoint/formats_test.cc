@@ -31,7 +31,7 @@ std::string entry(const std::string& name, const std::string& dtype, const std::
 
 const std::string kEntry = entry("w", "F32", "[2]", 0, 8);
 
-TEST_CASE("a header is accepted in every form that the format's own reader accepts") {
+TEST_CASE("a header is accepted in every form that the format's own reader accepts", "[cpu]") {
   const TemporaryDirectory directory;
   const auto read = [&](const std::string& header, size_t data_bytes) {
     return summary(write_file(directory / "m.safetensors", with_header(header, data_bytes)));
@@ -48,7 +48,7 @@ TEST_CASE("a header is accepted in every form that the format's own reader accep
         "w:bfloat16[1]");
 }
 
-TEST_CASE("a damaged header is refused with the file's name and the fault") {
+TEST_CASE("a damaged header is refused with the file's name and the fault", "[cpu]") {
   const TemporaryDirectory directory;
   struct Case {
     std::string content, fault;
@@ -107,7 +107,7 @@ TEST_CASE("a damaged header is refused with the file's name and the fault") {
   }
 }
 
-TEST_CASE("a header or index over 100 MB is refused unread") {
+TEST_CASE("a header or index over 100 MB is refused unread", "[cpu]") {
   const TemporaryDirectory directory;
   const Bytes length = as_bytes<uint64_t>({100'000'001});
   for (const char* name : {"huge.safetensors", "huge.json"}) {
@@ -116,7 +116,7 @@ TEST_CASE("a header or index over 100 MB is refused unread") {
   }
 }
 
-TEST_CASE("a randomly altered header is read or refused, and nothing else") {
+TEST_CASE("a randomly altered header is read or refused, and nothing else", "[cpu]") {
   const TemporaryDirectory directory;
   const std::string good = safetensors({counting("a", {2, 1}), counting("b", {}), counting("c", {0})}, R"({"k":"v"})");
   std::mt19937 random(1);
@@ -133,7 +133,7 @@ TEST_CASE("a randomly altered header is read or refused, and nothing else") {
   CHECK(refused > 1000);
 }
 
-TEST_CASE("a file of another kind is called what it is") {
+TEST_CASE("a file of another kind is called what it is", "[cpu]") {
   const TemporaryDirectory directory;
   const auto read = [&](const std::string& content) { return describe(write_file(directory / "file", content)); };
   EXPECT_ERROR(read("version https://git-lfs.github.com/spec/v1\noid sha256:00\n"), kDataLoss, "git lfs pull");
@@ -151,7 +151,7 @@ TEST_CASE("a file of another kind is called what it is") {
   EXPECT_ERROR(describe(directory.path()), kNotFound, "pytorch_model.bin", "convert");
 }
 
-TEST_CASE("a directory is read by its index, else model.safetensors, else its listing") {
+TEST_CASE("a directory is read by its index, else model.safetensors, else its listing", "[cpu]") {
   const TemporaryDirectory directory;
   write_file(directory / "one.safetensors", safetensors({counting("a", {1})}));
   write_file(directory / "TWO.SAFETENSORS", safetensors({counting("b", {2})}));
@@ -173,7 +173,7 @@ TEST_CASE("a directory is read by its index, else model.safetensors, else its li
   CHECK(summary(directory / "model.safetensors.index.json") == "a:int64[1] c:int64[3]");
 }
 
-TEST_CASE("a numbered series with a file missing is refused, even with no index") {
+TEST_CASE("a numbered series with a file missing is refused, even with no index", "[cpu]") {
   const int first = GENERATE(0, 1);
   const int absent = GENERATE(1, 2);
   const TemporaryDirectory directory;
@@ -186,7 +186,7 @@ TEST_CASE("a numbered series with a file missing is refused, even with no index"
   EXPECT_ERROR(describe(directory.path()), kDataLoss, name(absent) + " is missing");
 }
 
-TEST_CASE("an index must be right about its files, and cannot lead outside its directory") {
+TEST_CASE("an index must be right about its files, and cannot lead outside its directory", "[cpu]") {
   const TemporaryDirectory directory;
   const fs::path outside = write_file(directory / "outside.safetensors", safetensors({counting("a", {1})}));
   write_file(directory / "model/sub/inside.safetensors", safetensors({counting("a", {2})}));
@@ -208,7 +208,7 @@ TEST_CASE("an index must be right about its files, and cannot lead outside its d
   EXPECT_ERROR(read(std::string(1'000'000, '[')), kDataLoss, "nested");
 }
 
-TEST_CASE("the hub's cache is read through its links") {
+TEST_CASE("the hub's cache is read through its links", "[cpu]") {
   const TemporaryDirectory directory;
   const fs::path model = directory / "models--org--name";
   write_file(model / "blobs/11", safetensors({counting("a", {2})}));
@@ -224,7 +224,7 @@ TEST_CASE("the hub's cache is read through its links") {
   EXPECT_ERROR(describe(model), kDataLoss, "refs/main");
 }
 
-TEST_CASE("pieces saved by torch.distributed.checkpoint are never taken for whole tensors") {
+TEST_CASE("pieces saved by torch.distributed.checkpoint are never taken for whole tensors", "[cpu]") {
   const TemporaryDirectory directory;
   const auto piece_at = [](const std::string& corner) {
     return safetensors({counting("w", {3, 2})},
