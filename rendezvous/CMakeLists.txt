@@ -10,5 +10,6 @@ meshcomm_sources(
     switchboard.cc
     wire.cc)
 # GCC warns that its thread sanitizer ignores Asio's fences. The switchboard's own mutex does the ordering.
-set_source_files_properties(switchboard.cc TARGET_DIRECTORY meshcomm
-                            PROPERTIES COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_FLAGS MATCHES "-fsanitize=thread")
+  set_source_files_properties(switchboard.cc TARGET_DIRECTORY meshcomm PROPERTIES COMPILE_OPTIONS -Wno-tsan)
+endif()

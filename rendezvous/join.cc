@@ -148,6 +148,7 @@ absl::StatusOr<Roster> attend_at(const Launch& launch, const Arrival& self, cons
     const absl::StatusOr<Venue> venue = find_venue(launch, self.member.host_name);
     FileDescriptor socket = venue.ok() ? connect_to_any(venue->endpoints, self.deadline) : FileDescriptor();
     if (socket.valid()) return attend_meeting(std::move(socket), self, place, launch.host);
+    if (venue.ok() && errno == ECONNRESET) return went_away_error(0, launch.host);  // It was listening just now.
     const std::string reason = venue.ok() ? error_text(errno) : std::string(venue.status().message());
     const absl::Time now = absl::Now();
     if (now >= self.deadline) {
