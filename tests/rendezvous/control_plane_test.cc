@@ -194,6 +194,7 @@ TEST_CASE("a message that cannot travel whole gives an error in its place, and t
     limit_open_files(3);
     step.add();
     EXPECT_ERROR(receive(plane, 0), kResourceExhausted, "global rank 0 on ", "ulimit -n");
+    limit_open_files(1024);  // UBSan cannot check a virtual call without opening a pipe.
     EXPECT_EQ(VALUE(receive(plane, 0)).payload, "next");
   }));
 }

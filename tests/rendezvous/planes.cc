@@ -64,7 +64,9 @@ void await(const std::function<bool()>& condition) {
 }
 
 void limit_open_files(size_t count) {
-  const rlimit limit = {count, count};
+  rlimit limit = {};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = count;
   EXPECT(setrlimit(RLIMIT_NOFILE, &limit) == 0);
 }
 
