@@ -3,9 +3,16 @@ add_library(meshcomm_job STATIC job.cc sessions.cc)
 target_link_libraries(meshcomm_job PUBLIC meshcomm::meshcomm PRIVATE absl::cleanup)
 
 add_executable(meshcomm_command
+  doctor.cc
   main.cc
   run.cc)
 set_target_properties(meshcomm_command PROPERTIES OUTPUT_NAME meshcomm)
 target_compile_definitions(meshcomm_command PRIVATE MESHCOMM_VERSION="${PROJECT_VERSION}")
 target_link_libraries(meshcomm_command PRIVATE meshcomm_job CLI11::CLI11)
+if(MESHCOMM_WITH_CUDA)
+  target_sources(meshcomm_command PRIVATE gpu_report.cc)
+  target_link_libraries(meshcomm_command PRIVATE meshcomm_gpu_headers ${CMAKE_DL_LIBS})
+else()
+  target_sources(meshcomm_command PRIVATE no_gpu_report.cc)
+endif()
 install(TARGETS meshcomm_command)

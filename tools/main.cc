@@ -16,6 +16,7 @@ struct Subcommand {
 
 constexpr Subcommand kSubcommands[] = {
     {"run", run_main, "Start the ranks of a job on this host"},
+    {"doctor", doctor_main, "Print what a job would find here, and try a collective"},
 };
 
 void print_usage(std::ostream& out) {
