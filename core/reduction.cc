@@ -128,7 +128,9 @@ void reduce_complex(Reduction job) {
   };
   if (job.op == ReduceOp::product) {
     return reduce_blocks<Complex>(job, [](Complex a, Complex b) {
-      return Complex{a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+      // GCC 12's vectoriser would fuse these into the sums, even with -ffp-contract=off.
+      const volatile Real products[] = {a.re * b.re, a.im * b.im, a.re * b.im, a.im * b.re};
+      return Complex{products[0] - products[1], products[2] + products[3]};
     });
   }
   job.count *= 2;
