@@ -4,9 +4,12 @@
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "meshcomm/backends/flat_op.h"
-#include "meshcomm/core/call_options.h"
 
 namespace meshcomm::internal {
+
+namespace cuda {
+struct StreamState;
+}
 
 // Which run of fingerprints, as this member sees it.
 enum class Chain : uint8_t { collectives, sends, receives };
@@ -31,7 +34,7 @@ class GroupMonitor {
 
 struct CallContext {
   absl::Duration timeout;
-  Stream stream = nullptr;
+  const cuda::StreamState* stream = nullptr;  // For CUDA tensors, whose GPU is then the current device.
 };
 
 // One member's end of one group of two or more. Its calls arrive already checked, one at a time. Every error comes

@@ -241,8 +241,8 @@ GroupHealth& ChainAudit::blame(Mark mark) {
 std::string ChainAudit::answer(GroupRank asker, const std::string& bytes) {
   const auto question = decode<Question>(bytes);
   Answer answer{.is_retired = is_retired_};  // Read before the log, which is then complete.
-  const Progress progress = progress_();
   const std::scoped_lock lock(mutex_);
+  const Progress progress = progress_();
   if (const auto found = tracks_.find(static_cast<int>(question.track)); found != tracks_.end()) {
     const Entry& entry = nearest(found->second, question.number);
     answer.number = entry.record.number;

@@ -14,11 +14,12 @@ enum class Subject : uint8_t {
   group_failed,
   world_aborted,
   // Questions.
-  group_status,    // Answer: a status.
-  activity,        // Answer: the rest of a sentence that starts with the rank.
-  collectives,     // Answer: the last ones, as GroupHealth::history writes them.
-  sends_to_asker,  // Answer: likewise.
-  audit,           // Question and answer are ChainAudit's.
+  group_status,      // Answer: a status.
+  activity,          // Answer: the rest of a sentence that starts with the rank.
+  collectives,       // Answer: the last ones, as GroupHealth::history writes them.
+  sends_to_asker,    // Answer: likewise.
+  recvs_from_asker,  // Answer: likewise.
+  audit,             // Question and answer are ChainAudit's.
 };
 
 struct ControlMessage {

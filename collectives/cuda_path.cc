@@ -1,5 +1,6 @@
 #include "meshcomm/collectives/cuda_path.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "meshcomm/backends/nccl/nccl_communicator.h"
@@ -31,7 +32,7 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
  public:
   NcclPath(Channel& channel, cuda::Gpu& gpu, const nccl::NcclApi& api)
       : channel_(channel), health_(channel.health()), gpu_(gpu), audit_(channel, [this] {
-          return ChainAudit::Progress{nccl_->launches_finished(), nccl_->has_live_graphs()};
+          return ChainAudit::Progress{nccl_->launches_finished(), is_capturing_ || nccl_->has_live_graphs()};
         }) {
     const Roster& roster = channel.roster();
     if (roster.size() > 1) nccl_.emplace(gpu, api, roster.rank(), roster.size(), static_cast<Supervisor&>(*this));
@@ -77,11 +78,18 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
   void retire() override { audit_.retire(); }
 
   bool is_settled() override {
-    return !nccl_ || health_.failed() || (nccl_->is_settled() && audit_.is_confirmed(audit_.latest(), Goal::finished));
+    if (health_.failed()) return true;
+    return order_.is_drained() &&
+           (!nccl_ || (nccl_->is_settled() && audit_.is_confirmed(audit_.latest(), Goal::finished)));
   }
 
   void finish() override {
-    if (!nccl_ || !nccl_->finish({channel_.world().timeout}).ok()) return;
+    const absl::Duration timeout = channel_.world().timeout;
+    if (nccl_ && !nccl_->finish({timeout}).ok()) return;
+    for (cuda::Backoff backoff; !health_.failed() && !order_.is_drained(); backoff.pause()) {
+      if (backoff.waited() > timeout) report_stuck_stream(timeout);
+    }
+    if (!nccl_) return;
     for (cuda::Backoff backoff; nccl_->has_live_graphs() && !health_.failed(); backoff.pause()) {
       if (backoff.waited() < kGraphReleaseTime) continue;
       report_error(absl::FailedPreconditionError(
@@ -89,7 +97,7 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
                        "launches end, destroy it and its instances, and then close."))
           .IgnoreError();
     }
-    audit_.confirm(audit_.latest(), Goal::finished, channel_.world().timeout).IgnoreError();
+    audit_.confirm(audit_.latest(), Goal::finished, timeout).IgnoreError();
   }
 
   void disconnect() override {
@@ -98,9 +106,9 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
 
   void free_resources() override {
     destroy_stream();
-    if (nccl_) nccl_->free_unused_handles();
     const cuda::DeviceScope scope(gpu_);
     gpu_.release_finished(true);
+    if (nccl_) nccl_->free_unused_handles();
   }
 
  private:
@@ -125,6 +133,8 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
   absl::Status queue_on(Stream handle, Batch& batch, Queued& queued) {
     MESHCOMM_ASSIGN_OR_RETURN(const cuda::StreamState stream, gpu_.inspect(handle));
     queued.is_captured = stream.graph != nullptr;
+    if (queued.is_captured) is_capturing_ = true;
+    const absl::Cleanup end_capturing = [this] { is_capturing_.store(false, std::memory_order_release); };
     std::shared_ptr<void> scratch;
     if (batch.scratch_bytes() > 0) {
       MESHCOMM_ASSIGN_OR_RETURN(scratch, gpu_.allocate(batch.scratch_bytes(), stream));
@@ -159,9 +169,16 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
   absl::Status launch(const Batch& batch, const cuda::StreamState& stream, Queued& queued) {
     MESHCOMM_RETURN_IF_ERROR(cuda::launch_copies(gpu_, batch.packs(), stream.stream));
     if (batch.flat().empty()) return absl::OkStatus();
-    MESHCOMM_ASSIGN_OR_RETURN(std::shared_ptr<cuda::Event> event, nccl_->launch(batch.flat(), stream, queued.timeout));
-    if (batch.unpacks().empty()) queued.event = std::move(event);
+    MESHCOMM_RETURN_IF_ERROR(nccl_->run(batch.flat(), {queued.timeout, &stream}));
+    if (batch.unpacks().empty()) queued.event = nccl_->take_event();
     return cuda::launch_copies(gpu_, batch.unpacks(), stream.stream);
+  }
+
+  // For local work, which the watchdog does not follow.
+  void report_stuck_stream(absl::Duration timeout) {
+    const std::string waited = absl::FormatDuration(timeout);
+    report_error(absl::DeadlineExceededError(absl::StrCat("its stream did not come to it in ", waited, ".")))
+        .IgnoreError();
   }
 
   void destroy_stream() {
@@ -223,6 +240,7 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
   GroupHealth& health_;
   cuda::Gpu& gpu_;
   ChainAudit audit_;
+  std::atomic<bool> is_capturing_ = false;      // A call is logged before the backend counts its graph.
   cuda::StreamOrder order_;                     // A group's calls run in issue order, packing included.
   Stream stream_ = nullptr;                     // For start(); made by the first.
   std::optional<nccl::NcclCommunicator> nccl_;  // A group of one has none.
@@ -277,12 +295,8 @@ class CudaWork final : public WorkState {
   }
 
   void report_timeout() {
-    if (!queued_.marks.empty()) {
-      return path_.audit_.report_timeout(queued_.marks, Goal::agreed, queued_.timeout).IgnoreError();
-    }
-    const std::string waited = absl::FormatDuration(queued_.timeout);
-    path_.report_error(absl::DeadlineExceededError(absl::StrCat("its stream did not come to it in ", waited, ".")))
-        .IgnoreError();
+    if (queued_.marks.empty()) return path_.report_stuck_stream(queued_.timeout);
+    path_.audit_.report_timeout(queued_.marks, Goal::agreed, queued_.timeout).IgnoreError();
   }
 
   const std::shared_ptr<WorldState> world_;

@@ -74,7 +74,10 @@ absl::Status GroupHealth::report_lost(GroupRank peer) {
 
 absl::Status GroupHealth::report_disagreement(GroupRank peer, Chain chain) {
   const bool collective = chain == Chain::collectives;
-  const ControlMessage question{collective ? Subject::collectives : Subject::sends_to_asker, channel_};
+  const ControlMessage question{collective                 ? Subject::collectives
+                                : chain == Chain::receives ? Subject::sends_to_asker
+                                                           : Subject::recvs_from_asker,
+                                channel_};
   const std::map<uint64_t, PastCall> ours = parse_history(history(chain, peer));
   const std::map<uint64_t, PastCall> theirs =
       parse_history(world_.control->ask({roster_.member(peer)}, question.encode(), answer_deadline())[0].value_or(""));
@@ -84,7 +87,7 @@ absl::Status GroupHealth::report_disagreement(GroupRank peer, Chain chain) {
     if (their_call == theirs.end() || their_call->second.fingerprint == our_call.fingerprint) continue;
     const std::string lines[] = {absl::StrCat("\n  ", name(roster_.rank()), ": ", our_call.text),
                                  absl::StrCat("\n  ", name(peer), ": ", their_call->second.text)};
-    const bool peer_first = collective ? peer < roster_.rank() : true;
+    const bool peer_first = collective ? peer < roster_.rank() : chain == Chain::receives;
     return fail(absl::FailedPreconditionError(absl::StrCat(
         "ranks disagree about ", collective ? "collective " : "message ", number, " on ", roster_.describe(), ":",
         lines[peer_first], lines[!peer_first], "\n",

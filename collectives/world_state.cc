@@ -204,7 +204,8 @@ std::string WorldState::on_question(GlobalRank from, const std::string& bytes) {
     CudaPath* const path = channel.cuda_path();
     return path ? path->answer(channel.roster().find(from).value_or(GroupRank(0)), question.body) : "";
   }
-  return channel.health().history(question.subject == Subject::collectives ? Chain::collectives : Chain::sends,
+  const Chain paired = question.subject == Subject::sends_to_asker ? Chain::sends : Chain::receives;
+  return channel.health().history(question.subject == Subject::collectives ? Chain::collectives : paired,
                                   channel.roster().find(from).value_or(GroupRank(0)));
 }
 

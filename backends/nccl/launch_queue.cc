@@ -10,6 +10,8 @@ using Clock = std::chrono::steady_clock;
 // Callers never wake the watchdog, which would cost each call a system call.
 constexpr std::chrono::milliseconds kBusyTick(2), kIdleTick(20), kPatrolInterval(100);
 
+bool is_at_work(const LaunchQueue::Client* client) { return client->handle != nullptr && client->is_busy(); }
+
 void abort_together(const NcclApi& api, const std::vector<ncclComm_t>& handles) {
   api.group_start();
   for (ncclComm_t handle : handles) api.comm_abort(handle);
@@ -58,8 +60,9 @@ void LaunchQueue::free_unused_handles() {
   const cuda::DeviceScope scope(gpu_);
   const std::scoped_lock lock(mutex_);
   note_finished_launches();
-  const auto is_busy = [](const Client* client) { return client->handle != nullptr && client->is_busy(); };
-  if (std::none_of(clients_.begin(), clients_.end(), is_busy)) abort_handles({}, false);
+  if (unused_handles_.empty() || std::any_of(clients_.begin(), clients_.end(), is_at_work)) return;
+  abort_handles({}, false);
+  gpu_.trim();  // The scratch memory of a group's stream has no further taker.
 }
 
 // ---- issuing ----
@@ -132,8 +135,8 @@ void LaunchQueue::patrol(std::unique_lock<std::mutex>& lock) {
   lock.unlock();
   const std::scoped_lock patrol_lock(patrol_mutex_);
   lock.lock();
-  poll_async_errors();
   note_finished_launches();
+  poll_async_errors();
   const std::vector<Client*> clients = clients_;
   std::optional<Launch> overdue;
   if (oldest_since_ && absl::FromChrono(Clock::now() - *oldest_since_) > in_flight_.front().timeout) {
@@ -175,9 +178,8 @@ void LaunchQueue::note_finished_launches() {
 
 // An idle communicator is not asked: a peer that has left in good order may well have closed its sockets.
 void LaunchQueue::poll_async_errors() {
-  note_finished_launches();
   for (Client* const client : clients_) {
-    if (client->handle == nullptr || client->is_issuing || !client->is_busy()) continue;
+    if (!is_at_work(client) || client->is_issuing) continue;
     ncclResult_t result = ncclSuccess;
     const ncclResult_t asked = api_.comm_get_async_error(client->handle, &result);
     if (asked != ncclSuccess) result = asked;
@@ -187,10 +189,7 @@ void LaunchQueue::poll_async_errors() {
 }
 
 void LaunchQueue::abort_if_needed() {
-  const auto is_at_work = [](const Client* client) { return client->handle != nullptr && client->is_busy(); };
-  const auto needs_abort = [&](const Client* client) {
-    return is_at_work(client) && !client->supervisor.status().ok();
-  };
+  const auto needs_abort = [](const Client* client) { return is_at_work(client) && !client->supervisor.status().ok(); };
   if (std::none_of(clients_.begin(), clients_.end(), needs_abort)) return;
   note_finished_launches();
   const auto culprit = std::find_if(clients_.begin(), clients_.end(), needs_abort);

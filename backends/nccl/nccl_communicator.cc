@@ -37,15 +37,8 @@ absl::Status NcclCommunicator::connect(absl::Duration timeout) {
 }
 
 absl::Status NcclCommunicator::run(absl::Span<const FlatOp> batch, const CallContext& call) {
-  const cuda::DeviceScope scope(gpu_);
-  const absl::StatusOr<cuda::StreamState> stream = scope.status().ok() ? gpu_.inspect(call.stream) : scope.status();
-  return stream.ok() ? launch(batch, *stream, call.timeout).status() : client_.supervisor.report_error(stream.status());
-}
-
-absl::StatusOr<std::shared_ptr<cuda::Event>> NcclCommunicator::launch(absl::Span<const FlatOp> batch,
-                                                                      const cuda::StreamState& stream,
-                                                                      absl::Duration timeout) {
-  LaunchQueue::Turn turn(*queue_, client_, timeout);
+  const cuda::StreamState& stream = *call.stream;
+  LaunchQueue::Turn turn(*queue_, client_, call.timeout);
   MESHCOMM_RETURN_IF_ERROR(client_.supervisor.status());
   const auto await_launch = [&](ncclResult_t result) { return turn.await(result, "queue the call"); };
   absl::Status status = turn.follow_last_launch(stream);
@@ -53,7 +46,8 @@ absl::StatusOr<std::shared_ptr<cuda::Event>> NcclCommunicator::launch(absl::Span
   if (!status.ok()) return turn.give_up(status);
   absl::StatusOr<std::shared_ptr<cuda::Event>> event = turn.submit(stream);
   if (!event.ok()) return turn.give_up(event.status());
-  return event;
+  event_ = *std::move(event);
+  return absl::OkStatus();
 }
 
 // The watchdog keeps each launch's deadline.

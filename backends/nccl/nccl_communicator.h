@@ -16,9 +16,8 @@ class NcclCommunicator final : public Communicator {
   absl::Status connect(absl::Duration timeout);
 
   absl::Status run(absl::Span<const FlatOp> batch, const CallContext& call) override;
-  // run(), for a caller whose current device is this GPU. It returns the event after the work.
-  absl::StatusOr<std::shared_ptr<cuda::Event>> launch(absl::Span<const FlatOp> batch, const cuda::StreamState& stream,
-                                                      absl::Duration timeout);
+  // After a run() that succeeded: the event that follows its work.
+  std::shared_ptr<cuda::Event> take_event() { return std::move(event_); }
   void abort() override { queue_->wake_watchdog(); }
 
   // These concern this member's own work. NCCL carries no fingerprints, so its peers are asked above the backend.
@@ -44,6 +43,7 @@ class NcclCommunicator final : public Communicator {
   const std::shared_ptr<LaunchQueue> queue_;
   LaunchQueue::Client client_;
   ncclComm_t handle_ = nullptr;
+  std::shared_ptr<cuda::Event> event_;
 };
 
 }  // namespace meshcomm::internal::nccl

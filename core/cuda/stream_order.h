@@ -22,6 +22,9 @@ class StreamOrder {
     last_[stream.graph != nullptr] = {stream, std::move(event)};
   }
 
+  // Whether nothing outside capture is still to run. After a fault, nothing is.
+  bool is_drained() const { return !last_[0].event || last_[0].event->query().value_or(true); }
+
  private:
   struct Last {
     StreamState stream;
