@@ -6,21 +6,24 @@ target_include_directories(meshcomm_test_support PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(meshcomm_test_support PUBLIC meshcomm::meshcomm Catch2::Catch2WithMain Threads::Threads)
 
 # A Catch2 program, each of whose cases is a CTest test labelled NAME. Cases only drive the library, so they are not
-# optimised: that halves their build time.
+# optimised: that halves their build time. They start more ranks than a machine has GPUs, so they stay on the CPU.
 function(meshcomm_test name)
   add_executable(${name}_test ${ARGN})
   target_link_libraries(${name}_test PRIVATE meshcomm_test_support)
   target_compile_options(${name}_test PRIVATE -O0)
-  catch_discover_tests(${name}_test TEST_PREFIX "${name}: " PROPERTIES LABELS ${name} TIMEOUT 300)
+  catch_discover_tests(${name}_test TEST_PREFIX "${name}: "
+    PROPERTIES LABELS ${name} TIMEOUT 300 ENVIRONMENT MESHCOMM_DEVICE=cpu)
 endfunction()
 
 # Registers the cases of the program NAME once more, labelled NAME_on_simulator, with their worlds on simulated GPUs.
-# Cases tagged [cpu] are left out.
+# Cases tagged [cpu] are left out, and so are those of any files that are given after NAME, without their ".cc".
 function(meshcomm_test_on_simulator name)
   if(MESHCOMM_WITH_CUDA)
     add_dependencies(${name}_test meshcomm_simulator)
-    catch_discover_tests(${name}_test TEST_SPEC "~[cpu]" TEST_PREFIX "simulated ${name}: "
-      PROPERTIES LABELS ${name}_on_simulator TIMEOUT 300
+    list(TRANSFORM ARGN REPLACE ".+" "~[#\\0]" OUTPUT_VARIABLE without_files)
+    string(JOIN "" cases "~[cpu]" ${without_files})
+    catch_discover_tests(${name}_test TEST_SPEC --filenames-as-tags ${cases} TEST_PREFIX "simulated ${name}: "
+      PROPERTIES LABELS ${name}_on_simulator TIMEOUT 300 ENVIRONMENT_MODIFICATION MESHCOMM_DEVICE=set:cuda
                  ENVIRONMENT MESHCOMM_NCCL_LIBRARY=${PROJECT_BINARY_DIR}/tests/simulator/libmeshcomm_simulator.so)
   endif()
 endfunction()
@@ -36,3 +39,4 @@ if(MESHCOMM_BUILD_PROGRAMS)
   add_subdirectory(examples)
   add_subdirectory(package)
 endif()
+add_subdirectory(nccl)

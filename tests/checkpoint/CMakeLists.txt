@@ -3,4 +3,4 @@ target_link_libraries(meshcomm_test_files PUBLIC meshcomm_test_support)
 
 meshcomm_test(checkpoint box_reader_test.cc formats_test.cc load_test.cc)
 target_link_libraries(checkpoint_test PRIVATE meshcomm_test_files)
-meshcomm_test_on_simulator(checkpoint)
+meshcomm_test_on_simulator(checkpoint box_reader_test formats_test)

@@ -78,7 +78,9 @@ TEST_CASE("a meta DTensor gets storage when it receives, and cannot be a source"
 
 TEST_CASE("ranks that disagree about a DTensor all get an error") {
   const int kind = GENERATE(0, 1, 2, 3);
-  require_all_ok(run_ranks({2}, [&](const World& world) {
+  // On a GPU, only a strict check makes the call itself fail.
+  const Job job{.size = 2, .before_joining = [](int) { setenv("MESHCOMM_CHECK", "strict", 1); }};
+  require_all_ok(run_ranks(job, [&](const World& world) {
     const bool first = world.rank().value() == 0;
     const DeviceMesh mesh = mesh_of(world, "tp=2");
     const Tensor local = tensor_of(world, iota(4), {2, 2});

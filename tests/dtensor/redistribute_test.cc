@@ -39,7 +39,8 @@ TEST_CASE("random layouts reach each other between random meshes, with the fewes
   on_ranks(size, [](const World& world) {
     Random shared(world.size());
     Random own(100 + world.rank().value());
-    for (int round = 0; round < 40; ++round) {
+    const int rounds = world.device().is_cpu() ? 40 : 5;  // A simulated call is slow, and the plans are the same.
+    for (int round = 0; round < rounds; ++round) {
       const DeviceMesh first = random_mesh(world, shared);
       const DeviceMesh second = random_mesh(world, shared);
       for (int turn = 0; turn < 30; ++turn) {

@@ -171,7 +171,7 @@ std::vector<std::string> environment(const Options& options) {
   for_each_option(
       copy, [&](const char* name, auto value) { entries.push_back(absl::StrCat(name, "=", static_cast<int>(value))); });
   return {absl::StrCat("MESHCOMM_NCCL_LIBRARY=", library.dli_fname),
-          absl::StrCat(kOptionsVariable, "=", absl::StrJoin(entries, ","))};
+          "MESHCOMM_DEVICE=", absl::StrCat(kOptionsVariable, "=", absl::StrJoin(entries, ","))};
 }
 
 void install(const Options& options) {
