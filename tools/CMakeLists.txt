@@ -5,10 +5,14 @@ target_link_libraries(meshcomm_job PUBLIC meshcomm::meshcomm PRIVATE absl::clean
 add_executable(meshcomm_command
   doctor.cc
   main.cc
+  ownership.cc
+  plan.cc
+  plan_report.cc
+  plan_svg.cc
   run.cc)
 set_target_properties(meshcomm_command PROPERTIES OUTPUT_NAME meshcomm)
 target_compile_definitions(meshcomm_command PRIVATE MESHCOMM_VERSION="${PROJECT_VERSION}")
-target_link_libraries(meshcomm_command PRIVATE meshcomm_job CLI11::CLI11)
+target_link_libraries(meshcomm_command PRIVATE meshcomm_job absl::str_format CLI11::CLI11)
 if(MESHCOMM_WITH_CUDA)
   target_sources(meshcomm_command PRIVATE gpu_report.cc)
   target_link_libraries(meshcomm_command PRIVATE meshcomm_gpu_headers ${CMAKE_DL_LIBS})

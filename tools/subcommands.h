@@ -6,6 +6,7 @@ namespace meshcomm::internal {
 inline constexpr int kUsageExitCode = 2;
 
 int doctor_main(int argc, char** argv);
+int plan_main(int argc, char** argv);
 int run_main(int argc, char** argv);
 
 }  // namespace meshcomm::internal

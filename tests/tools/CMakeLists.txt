@@ -10,3 +10,7 @@ if(MESHCOMM_WITH_CUDA)
   target_link_libraries(tools_test PRIVATE meshcomm_simulator)
   set_source_files_properties(doctor_test.cc PROPERTIES COMPILE_DEFINITIONS WITH_SIMULATOR)
 endif()
+
+set(name "tools: plan draws layouts and counts bytes")
+add_test(NAME ${name} COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/plan_test.py)
+set_tests_properties(${name} PROPERTIES LABELS tools TIMEOUT 300 ENVIRONMENT MESHCOMM=$<TARGET_FILE:meshcomm_command>)
