@@ -1,0 +1,65 @@
+#include "meshcomm/backends/shm/arena.h"
+
+#include <sys/stat.h>
+
+#include <cstring>
+#include <random>
+
+#include "tests/support/catch.h"
+#include "tests/support/checks.h"
+#include "tests/support/processes.h"
+
+namespace meshcomm::internal::shm {
+namespace {
+
+struct Fixture {
+  explicit Fixture(int64_t capacity)
+      : file(VALUE(SharedMemory::create("test", capacity))),
+        arena(std::make_shared<Arena>(VALUE(SharedMemory::map(file)))) {}
+
+  int64_t resident_bytes() const {
+    struct stat status = {};
+    EXPECT(fstat(file.get(), &status) == 0);
+    return status.st_blocks * 512;
+  }
+
+  FileDescriptor file;
+  std::shared_ptr<Arena> arena;
+};
+
+TEST_CASE("arena blocks never overlap, and all the space comes back") {
+  constexpr int64_t kCapacity = 8 << 20;
+  const Fixture fixture(kCapacity);
+  std::mt19937 random(1);
+  std::vector<std::pair<std::shared_ptr<void>, std::string>> blocks(40);
+  for (int step = 0; step < 3000; ++step) {
+    auto& [block, contents] = blocks[random() % blocks.size()];
+    if (block) EXPECT(std::memcmp(block.get(), contents.data(), contents.size()) == 0);
+    contents.assign(random() % (1U << random() % 17), static_cast<char>(step));
+    block = VALUE(fixture.arena->allocate(std::ssize(contents)));
+    contents.copy(static_cast<char*>(block.get()), contents.size());
+  }
+  EXPECT_ERROR(fixture.arena->allocate(kCapacity), kResourceExhausted, "8388608 bytes");
+  blocks.clear();
+  EXPECT_OK(fixture.arena->allocate(kCapacity));
+}
+
+TEST_CASE("freed pages beyond the arena's cache go back to the system, but not from a forked child") {
+  const Fixture fixture(4 * Arena::kCacheBytes);
+  constexpr int64_t kExtra = 8 << 20;
+  constexpr int64_t kBytes = Arena::kCacheBytes + kExtra;
+  std::shared_ptr<void> block = VALUE(fixture.arena->allocate(kBytes));
+  const std::shared_ptr<void> neighbour = VALUE(fixture.arena->allocate(1));
+  *static_cast<char*>(neighbour.get()) = 'n';
+  std::memset(static_cast<char*>(block.get()) + kBytes - 2 * kExtra, 1, 2 * kExtra);
+  const int64_t before = fixture.resident_bytes();
+
+  test::require_all_ok(test::run_processes(1, [&](int) { block.reset(); }));
+  CHECK(fixture.resident_bytes() == before);
+  block.reset();
+  CHECK(fixture.resident_bytes() == before - kExtra);
+  CHECK(*static_cast<char*>(neighbour.get()) == 'n');
+}
+
+}  // namespace
+}  // namespace meshcomm::internal::shm

@@ -1,0 +1,201 @@
+// The CPU's kernels, on each instruction set that this machine has, against arithmetic in doubles.
+#include "meshcomm/core/reduction.h"
+
+#include <hwy/targets.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "meshcomm/core/bulk_copy.h"
+#include "tests/support/catch.h"
+#include "tests/support/tensors.h"
+
+namespace meshcomm::test {
+namespace {
+
+constexpr ReduceOp kOps[] = {ReduceOp::sum, ReduceOp::product, ReduceOp::min, ReduceOp::max, ReduceOp::avg};
+
+void on_each_target(const std::function<void()>& check) {
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    const Context context(hwy::TargetName(target));
+    hwy::SetSupportedTargetsForTest(target);
+    check();
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+std::byte* raw(Bytes& bytes) { return reinterpret_cast<std::byte*>(bytes.data()); }
+
+Bytes reduce(std::vector<Bytes> inputs, DType dtype, ReduceOp op) {
+  Bytes beside(inputs[0].size());
+  std::vector<const std::byte*> pointers;
+  pointers.reserve(inputs.size());
+  for (Bytes& input : inputs) pointers.push_back(raw(input));
+  internal::reduce_on_cpu({pointers, {raw(inputs[1]), raw(beside)}, std::ssize(beside) / size_of(dtype), dtype, op});
+  EXPECT_EQ(inputs[1], beside);
+  return beside;
+}
+
+template <typename T>
+T element(const Bytes& bytes, size_t index) {
+  T value;
+  std::memcpy(&value, &bytes[index * sizeof(T)], sizeof(T));
+  return value;
+}
+
+template <typename T>
+T combine(T a, T b, ReduceOp op) {
+  if (op == ReduceOp::product) return a * b;
+  if (op != ReduceOp::min && op != ReduceOp::max) return a + b;
+  if (std::isnan(static_cast<double>(b))) return b;
+  return op == ReduceOp::min ? std::min(a, b) : std::max(a, b);
+}
+
+// A small float by its definition: a table of its values, and rounding by looking for the nearest.
+struct Format {
+  Format(DType type, int mantissa_bits) : dtype(type), sign(1U << (8 * size_of(type) - 1)) {
+    const int exponents = static_cast<int>(sign >> mantissa_bits);
+    const uint32_t too_large = dtype == DType::float8_e4m3fn ? sign - 1 : (exponents - 1) << mantissa_bits;
+    for (uint32_t bits = 0; bits <= too_large; ++bits) {
+      const int exponent = static_cast<int>(bits >> mantissa_bits);
+      const double fraction = std::ldexp(bits % (1U << mantissa_bits), -mantissa_bits);
+      values.push_back(std::ldexp(fraction + (exponent > 0 ? 1 : 0), std::max(exponent, 1) - (exponents / 2 - 1)));
+    }
+  }
+
+  double decode(uint32_t bits) const {
+    const size_t magnitude = bits & (sign - 1);
+    const bool infinite = magnitude == values.size() - 1 && dtype != DType::float8_e4m3fn;
+    const double value = magnitude < values.size() - 1 ? values[magnitude] : infinite ? INFINITY : NAN;
+    return (bits & sign) != 0 ? -value : value;
+  }
+  double at(const Bytes& bytes, size_t index) const {
+    return decode(size_of(dtype) == 1 ? bytes[index] : element<uint16_t>(bytes, index));
+  }
+  double round(double value) const {
+    if (std::isnan(value)) return value;
+    uint32_t bits = std::lower_bound(values.begin(), values.end() - 1, std::abs(value)) - values.begin();
+    const double middle = bits == 0 ? -1 : (values[bits - 1] + values[bits]) / 2;
+    if (std::abs(value) < middle || (std::abs(value) == middle && bits % 2 == 1)) --bits;
+    return decode(bits | (std::signbit(value) ? sign : 0));
+  }
+
+  DType dtype;
+  uint32_t sign;
+  std::vector<double> values;  // Ascending, and one past the largest.
+};
+
+std::vector<Format> small_formats() {
+  return {{DType::float8_e4m3fn, 3}, {DType::float8_e5m2, 2}, {DType::float16, 10}, {DType::bfloat16, 7}};
+}
+
+void expect_same(double actual, double expected) {
+  if (std::isnan(expected)) return EXPECT(std::isnan(actual));
+  EXPECT_EQ(actual, expected);
+  EXPECT_EQ(std::signbit(actual), std::signbit(expected));
+}
+
+// Random bits, so NaNs, infinities and subnormals come up. The odd count leaves a tail.
+constexpr size_t kCount = 4099;
+std::vector<Bytes> random_inputs(DType dtype) {
+  const int64_t bytes = kCount * size_of(dtype);
+  return {random_bytes(bytes, 1), random_bytes(bytes, 2), random_bytes(bytes, 3)};
+}
+
+template <typename Accumulator, class Read>
+Accumulator expected_at(const std::vector<Bytes>& inputs, ReduceOp op, Read read) {
+  const auto total =
+      combine<Accumulator>(combine<Accumulator>(read(inputs[0]), read(inputs[1]), op), read(inputs[2]), op);
+  return op == ReduceOp::avg ? total / 3 : total;
+}
+
+TEST_CASE("small floats accumulate in float32 and round once") {
+  on_each_target([] {
+    for (const Format& format : small_formats()) {
+      const std::vector<Bytes> inputs = random_inputs(format.dtype);
+      for (const ReduceOp op : kOps) {
+        const Context context(to_string(format.dtype) + " " + to_string(op));
+        const Bytes result = reduce(inputs, format.dtype, op);
+        for (size_t at = 0; at < kCount; ++at) {
+          const auto read = [&](const Bytes& input) { return format.at(input, at); };
+          expect_same(format.at(result, at), format.round(expected_at<float>(inputs, op, read)));
+        }
+      }
+    }
+  });
+}
+
+template <typename T>
+void check_native() {
+  constexpr DType kDType = internal::dtype_of<T>();
+  const std::vector<Bytes> inputs = random_inputs(kDType);
+  for (const ReduceOp op : kOps) {
+    const Context context(to_string(kDType) + " " + to_string(op));
+    const Bytes result = reduce(inputs, kDType, op);
+    for (size_t at = 0; at < kCount; ++at) {
+      const auto read = [&](const Bytes& input) { return element<T>(input, at); };
+      if constexpr (std::is_floating_point_v<T>) {
+        expect_same(read(result), expected_at<T>(inputs, op, read));
+      } else {
+        EXPECT_EQ(read(result), op == ReduceOp::product ? static_cast<T>(expected_at<uint64_t>(inputs, op, read))
+                                                        : static_cast<T>(expected_at<__int128_t>(inputs, op, read)));
+      }
+    }
+  }
+}
+
+template <typename... Types>
+void check_natives() {
+  (check_native<Types>(), ...);
+}
+
+TEST_CASE("floats reduce in order, and integers wrap except in avg") {
+  on_each_target(
+      check_natives<float, double, int8_t, uint8_t, int16_t, uint16_t, int32_t, uint32_t, int64_t, uint64_t>);
+}
+
+TEST_CASE("complex numbers add, average and multiply") {
+  using Complex = std::complex<float>;
+  const auto bytes = [](Complex value) { return bytes_of(VALUE(Tensor::from_vector<Complex>({value}, {}))); };
+  const std::vector<Bytes> inputs = {bytes({1, 2}), bytes({3, -4})};
+  EXPECT_EQ(reduce(inputs, DType::complex64, ReduceOp::sum), bytes({4, -2}));
+  EXPECT_EQ(reduce(inputs, DType::complex64, ReduceOp::avg), bytes({2, -1}));
+  EXPECT_EQ(reduce(inputs, DType::complex64, ReduceOp::product), bytes({11, 2}));
+}
+
+TEST_CASE("a cast gives the nearest value, even just beside a tie") {
+  on_each_target([] {
+    for (const Format& format : small_formats()) {
+      std::vector<double> wide;
+      for (size_t bits = 1; bits < format.values.size(); bits += 1 + bits / 256) {
+        const double tie = (format.values[bits - 1] + format.values[bits]) / 2;
+        wide.insert(wide.end(), {tie, -std::nextafter(tie, 0), std::nextafter(tie, INFINITY), -format.values[bits]});
+      }
+      Bytes narrow(wide.size() * size_of(format.dtype));
+      std::vector<double> back(wide.size());
+      internal::cast_on_cpu(raw(narrow), format.dtype, reinterpret_cast<std::byte*>(wide.data()), DType::float64,
+                            std::ssize(wide));
+      internal::cast_on_cpu(reinterpret_cast<std::byte*>(back.data()), DType::float64, raw(narrow), format.dtype,
+                            std::ssize(wide));
+      for (size_t at = 0; at < wide.size(); ++at) expect_same(back[at], format.round(wide[at]));
+    }
+  });
+}
+
+TEST_CASE("a streaming copy is exact at every alignment") {
+  on_each_target([] {
+    Bytes source = random_bytes(600, 1);
+    for (int offset = 0; offset < 130; ++offset) {
+      for (const int length : {0, 1, 63, 64, 129, 400}) {
+        Bytes target(600), expected(600);
+        internal::stream_bytes(raw(target) + offset, raw(source) + 3, length);
+        std::copy_n(source.begin() + 3, length, expected.begin() + offset);
+        EXPECT_EQ(target, expected);
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace meshcomm::test
