@@ -56,6 +56,7 @@ install(FILES meshcomm.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/meshcomm)
 
 if(MESHCOMM_BUILD_PROGRAMS)
   add_subdirectory(examples)
+  add_subdirectory(bench)
 endif()
 if(MESHCOMM_BUILD_TESTS)
   enable_testing()

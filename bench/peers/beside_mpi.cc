@@ -1,0 +1,190 @@
+// Times meshcomm and MPI in the same processes, turn about, so that both see the same cores in the same state.
+//
+//   mpirun -n N beside_mpi ROUNDS OPERATION,... BYTES,...
+//
+// For each cell rank 0 prints the operation, the bytes in the larger buffer, and the median microseconds a call of
+// MPI, of meshcomm on the same plain buffers, and of meshcomm on tensors from World::empty.
+#include <meshcomm/meshcomm.h>
+#include <mpi.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstring>
+#include <functional>
+
+#include "absl/strings/str_split.h"
+
+namespace {
+
+using meshcomm::DType;
+using meshcomm::GroupRank;
+using meshcomm::Tensor;
+
+void require(bool condition, const std::string& problem) {
+  if (condition) return;
+  std::fprintf(stderr, "beside_mpi: %s\n", problem.c_str());
+  MPI_Abort(MPI_COMM_WORLD, 1);
+}
+
+void require(const absl::Status& status) {
+  if (!status.ok()) require(false, status.ToString());
+}
+
+template <typename T>
+T value_of(absl::StatusOr<T> result) {
+  require(result.status());
+  return *std::move(result);
+}
+
+struct Operation {
+  const char* name;
+  bool in_is_piece, out_is_piece, in_place;
+  void (*by_mpi)(void* in, void* out, int piece, int whole, int root);
+  absl::Status (*by_meshcomm)(const meshcomm::ProcessGroup&, const Tensor& in, const Tensor& out, GroupRank root);
+};
+
+const Operation kOperations[] = {
+    {"broadcast", false, false, true,
+     [](void* in, void*, int, int whole, int root) { MPI_Bcast(in, whole, MPI_FLOAT, root, MPI_COMM_WORLD); },
+     [](const auto& group, const auto& in, const auto&, auto root) { return group.broadcast(in, root); }},
+    {"all_gather", true, false, false,
+     [](void* in, void* out, int piece, int, int) {
+       MPI_Allgather(in, piece, MPI_FLOAT, out, piece, MPI_FLOAT, MPI_COMM_WORLD);
+     },
+     [](const auto& group, const auto& in, const auto& out, auto) { return group.all_gather(in, out); }},
+    {"all_reduce", false, false, true,
+     [](void* in, void*, int, int whole, int) {
+       MPI_Allreduce(MPI_IN_PLACE, in, whole, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+     },
+     [](const auto& group, const auto& in, const auto&, auto) { return group.all_reduce(in); }},
+    {"reduce_scatter", false, true, false,
+     [](void* in, void* out, int piece, int, int) {
+       MPI_Reduce_scatter_block(in, out, piece, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+     },
+     [](const auto& group, const auto& in, const auto& out, auto) { return group.reduce_scatter(in, out); }},
+    {"all_to_all", false, false, false,
+     [](void* in, void* out, int piece, int, int) {
+       MPI_Alltoall(in, piece, MPI_FLOAT, out, piece, MPI_FLOAT, MPI_COMM_WORLD);
+     },
+     [](const auto& group, const auto& in, const auto& out, auto) { return group.all_to_all(in, out); }},
+};
+
+struct Contender {
+  Tensor in, out;
+  std::function<void(int root)> call;
+  std::vector<double> microseconds = {};
+};
+
+// Of the slowest rank.
+template <class Step>
+double microseconds_each(int iterations, Step step) {
+  MPI_Barrier(MPI_COMM_WORLD);
+  const auto began = std::chrono::steady_clock::now();
+  for (int iteration = 0; iteration < iterations; ++iteration) step(iteration);
+  double each =
+      std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - began).count() / iterations;
+  MPI_Allreduce(MPI_IN_PLACE, &each, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+  return each;
+}
+
+// The root rotates, or it would run ahead. An input that fits a cache is written anew before each call, as a real one
+// would be, and the time that this takes with no call in between is subtracted.
+double time_round(const meshcomm::World& world, const Operation& operation, const Contender& contender,
+                  int iterations) {
+  void* const input = contender.in.data();
+  const int64_t rewritten =
+      std::max(contender.in.nbytes(), contender.out.nbytes()) <= (1 << 20) ? contender.in.nbytes() : 0;
+  const int size = world.size();
+  const int rank = world.rank().value();
+  const bool only_root_writes = std::string_view(operation.name) == "broadcast";
+  const auto rewrite = [&](int) {
+    std::memset(input, 0, rewritten);
+    asm volatile("" ::: "memory");
+  };
+  const auto step = [&](int iteration) {
+    if (!only_root_writes || iteration % size == rank) rewrite(iteration);
+    contender.call(iteration % size);
+  };
+  microseconds_each(size, step);
+  return microseconds_each(iterations, step) - microseconds_each(iterations, rewrite);
+}
+
+std::vector<float> result_of(const meshcomm::World& world, const Contender& contender) {
+  auto* const input = static_cast<float*>(contender.in.data());
+  for (int64_t at = 0; at < contender.in.numel(); ++at)
+    input[at] = static_cast<float>(at % 1021 + world.rank().value());
+  contender.call(world.size() - 1);
+  return value_of(contender.out.to_vector<float>());
+}
+
+void time_cell(const meshcomm::World& world, const Operation& operation, int64_t bytes, int rounds) {
+  const int piece = static_cast<int>(std::max<int64_t>(bytes / 4 / world.size(), 1));
+  const int whole = piece * world.size();
+  const meshcomm::ProcessGroup group = world.group();
+  const auto make = [&](bool shared, bool is_piece) {
+    const int64_t count = is_piece ? piece : whole;
+    return value_of(shared ? world.empty({count}, DType::float32) : Tensor::empty({count}, DType::float32));
+  };
+  std::vector<Contender> contenders;
+  for (const bool shared : {false, true}) {
+    const Tensor in = make(shared, operation.in_is_piece);
+    const Tensor out = operation.in_place ? in : make(shared, operation.out_is_piece);
+    const auto by_mpi = [&, from = in.data(), to = out.data()](int root) {
+      operation.by_mpi(from, to, piece, whole, root);
+    };
+    if (!shared) contenders.push_back({in, out, by_mpi});
+    contenders.push_back(
+        {in, out, [&, in, out](int root) { require(operation.by_meshcomm(group, in, out, GroupRank(root))); }});
+  }
+
+  const std::vector<float> expected = result_of(world, contenders[0]);
+  for (const Contender& contender : contenders) {
+    require(result_of(world, contender) == expected, std::string(operation.name) + " differs from MPI's");
+  }
+  // A few milliseconds a turn, which is short beside the time that a virtual machine leaves its cores in one place.
+  const int iterations = world.size() * static_cast<int>(1 + (4 << 20) / (bytes + 2048));
+  for (int round = 0; round < rounds; ++round) {
+    for (Contender& contender : contenders) {
+      contender.microseconds.push_back(time_round(world, operation, contender, iterations));
+    }
+  }
+  if (world.rank().value() != 0) return;
+  std::printf("%s %d", operation.name, whole * 4);
+  for (Contender& contender : contenders) {
+    std::sort(contender.microseconds.begin(), contender.microseconds.end());
+    std::printf(" %.4f", contender.microseconds[rounds / 2]);
+  }
+  std::printf("\n");
+  std::fflush(stdout);
+}
+
+absl::StatusOr<std::string> share_by_mpi(std::string text) {
+  int length = static_cast<int>(text.size());
+  MPI_Bcast(&length, 1, MPI_INT, 0, MPI_COMM_WORLD);
+  text.resize(length);
+  MPI_Bcast(text.data(), length, MPI_CHAR, 0, MPI_COMM_WORLD);
+  return text;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  MPI_Init(&argc, &argv);
+  require(argc == 4, "run this through bench/compare");
+  int rank = 0, size = 0;
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  const meshcomm::World world =
+      value_of(meshcomm::World::connect(share_by_mpi, meshcomm::GlobalRank(rank), size, {meshcomm::Device::cpu()}));
+  for (const absl::string_view name : absl::StrSplit(argv[2], ',')) {
+    const auto* const operation = std::find_if(std::begin(kOperations), std::end(kOperations),
+                                               [&](const Operation& known) { return name == known.name; });
+    require(operation != std::end(kOperations), std::string(name) + " is not an operation");
+    for (const absl::string_view bytes : absl::StrSplit(argv[3], ',')) {
+      time_cell(world, *operation, std::stoll(std::string(bytes)), std::stoi(argv[1]));
+    }
+  }
+  require(world.close());
+  MPI_Finalize();
+}
