@@ -27,17 +27,23 @@ BoxCopy local_copy(const TensorState& to, const TensorState& from) {
                    Dims(to.shape).last(dims), size_of(to.dtype));
 }
 
+// Three products side by side, where mix() would be three in a row. The chain mixes the result.
+uint64_t blend(uint64_t a, uint64_t b, uint64_t c) {
+  return a * 0x9e3779b97f4a7c15 + b * 0xbf58476d1ce4e5b9 + c * 0x94d049bb133111eb;
+}
+
 void fill_record(const OpView& op, const CheckedOp& checked, std::string_view label, CallRecord& record) {
   record.kind = op.kind;
   record.peer = checked.peer.value();
   record.reduce = static_cast<uint8_t>(op.reduce);
   record.uneven = !checked.in_counts.empty() || !checked.out_counts.empty();
-  if (const TensorState* const sample = checked.sample) {
-    record.dtype = static_cast<uint8_t>(sample->dtype);
-    record.on_cuda = sample->device.is_cuda();
-    record.dims = sample->shape.size();
-    for (int dim = 0; dim < CallRecord::kDims && dim < record.dims; ++dim) record.shape[dim] = sample->shape[dim];
-  }
+  const TensorState* const sample = checked.sample;
+  record.dtype = static_cast<uint8_t>(sample != nullptr ? sample->dtype : DType::uint8);
+  record.on_cuda = sample != nullptr && sample->device.is_cuda();
+  const size_t dims = sample != nullptr ? sample->shape.size() : 0;
+  record.dims = dims;
+  for (size_t dim = 0; dim < CallRecord::kDims; ++dim) record.shape[dim] = dim < dims ? sample->shape[dim] : 0;
+  record.label_bytes = 0;
   if (label.empty()) return;
   // Names of weights differ at their ends.
   record.label_is_cut = label.size() > CallRecord::kLabelBytes;
@@ -49,7 +55,11 @@ void fill_record(const OpView& op, const CheckedOp& checked, std::string_view la
 
 absl::Status Batch::check(absl::Span<const OpView> ops, const Roster& roster) {
   size_ = ops.size();
-  if (checked_.size() < size_) checked_.resize(size_);
+  if (checked_.size() < size_) [[unlikely]] {
+    checked_.resize(size_);
+    records_.resize(size_);
+    flat_.resize(size_);
+  }
   rank_ = roster.rank();
   alone_ = roster.size() == 1;
   device_ = Device::cpu();
@@ -93,14 +103,13 @@ absl::Status Batch::match_sends_to_self(absl::Span<const OpView> ops) {
   return absl::OkStatus();
 }
 
-void Batch::fingerprint(absl::Span<const OpView> ops, std::string_view label, Origin origin, Chains& chains) {
-  records_.clear();
+void Batch::fingerprint(absl::Span<const OpView> ops, std::string_view label, const Origin& origin, Chains& chains) {
   scratch_bytes_ = 0;
   const uint64_t call_hash = label.empty() ? origin.fingerprint : mix(origin.fingerprint, hash_text(label));
   for (size_t index = 0; index < size_; ++index) {
     const OpView& op = ops[index];
     const CheckedOp& checked = checked_[index];
-    CallRecord& record = records_.emplace_back();
+    CallRecord& record = records_[index];
     fill_record(op, checked, op.label.empty() ? label : op.label, record);
     record.origin = origin.name;
 
@@ -110,7 +119,7 @@ void Batch::fingerprint(absl::Span<const OpView> ops, std::string_view label, Or
                            uint64_t{record.reduce} << 16 | uint64_t{record.on_cuda} << 24 |
                            static_cast<uint64_t>(paired ? 0 : record.peer) << 32;
     const uint64_t naming = op.label.empty() ? call_hash : mix(origin.fingerprint, hash_text(op.label));
-    chains.append(mix(mix(naming, facts), checked.shape_hash), record);
+    chains.append(blend(naming, facts, checked.shape_hash), record);
 
     if (is_local(op.kind, checked)) continue;
     const int64_t in_bytes = staging_bytes(checked.in);
@@ -121,7 +130,7 @@ void Batch::fingerprint(absl::Span<const OpView> ops, std::string_view label, Or
 void Batch::flatten(std::byte* scratch) {
   packs_.clear();
   unpacks_.clear();
-  flat_.clear();
+  flat_size_ = 0;
   for (size_t pair = 0; pair < sends_to_self_.size(); ++pair) {
     packs_.push_back(local_copy(*checked_[recvs_from_self_[pair]].out, *checked_[sends_to_self_[pair]].in));
   }
@@ -145,8 +154,16 @@ void Batch::flatten(std::byte* scratch) {
                                    size_of(op.out->dtype)));
     }
     if (record.kind == OpKind::broadcast) in = out = in != nullptr ? in : out;
-    flat_.push_back({record.kind, static_cast<DType>(record.dtype), static_cast<ReduceOp>(record.reduce), op.peer, in,
-                     out, op.count, op.in_counts, op.out_counts, record.fingerprint});
+    flat_[flat_size_++] = {record.kind,
+                           static_cast<DType>(record.dtype),
+                           static_cast<ReduceOp>(record.reduce),
+                           op.peer,
+                           in,
+                           out,
+                           op.count,
+                           op.in_counts,
+                           op.out_counts,
+                           record.fingerprint};
   }
 }
 

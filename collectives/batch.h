@@ -21,14 +21,14 @@ class Batch {
   bool has_tensors() const { return has_tensors_; }
 
   // Step 2, in issue order. It takes the same `ops`.
-  void fingerprint(absl::Span<const OpView> ops, std::string_view label, Origin origin, Chains& chains);
-  absl::Span<const CallRecord> records() const { return records_; }
+  void fingerprint(absl::Span<const OpView> ops, std::string_view label, const Origin& origin, Chains& chains);
+  absl::Span<const CallRecord> records() const { return {records_.data(), size_}; }
   int64_t scratch_bytes() const { return scratch_bytes_; }
 
   // Step 3. Then: copy the packs, run the flat operations, copy the unpacks.
   void flatten(std::byte* scratch);
   absl::Span<const BoxCopy> packs() const { return packs_; }
-  absl::Span<const FlatOp> flat() const { return flat_; }
+  absl::Span<const FlatOp> flat() const { return {flat_.data(), flat_size_}; }
   absl::Span<const BoxCopy> unpacks() const { return unpacks_; }
 
  private:
@@ -37,17 +37,18 @@ class Batch {
     return alone_ || (is_point_to_point(kind) && op.peer == rank_);
   }
 
-  std::vector<CheckedOp> checked_;  // Never shrinks, so that its entries keep their memory.
-  size_t size_ = 0;
+  // These never shrink, so that a call neither allocates nor clears them.
+  std::vector<CheckedOp> checked_;
+  std::vector<CallRecord> records_;
+  std::vector<FlatOp> flat_;
+  size_t size_ = 0, flat_size_ = 0;
   GroupRank rank_{0};
   bool alone_ = false;
   Device device_ = Device::cpu();
   bool has_tensors_ = false;
   std::vector<size_t> sends_to_self_, recvs_from_self_;
-  std::vector<CallRecord> records_;
   int64_t scratch_bytes_ = 0;
   std::vector<BoxCopy> packs_, unpacks_;
-  std::vector<FlatOp> flat_;
 };
 
 // Adds what a member's `flat` operations move.

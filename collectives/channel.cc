@@ -84,26 +84,26 @@ absl::Status Channel::show(absl::Status status) {
   return status;
 }
 
-absl::Status Channel::run(absl::Span<const OpView> ops, const CallOptions& options, CallSource source) {
+absl::Status Channel::run(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source) {
   const Turn turn(*this);
   return turn.granted() ? run_in_turn(ops, options, source) : busy_error();
 }
 
-absl::Status Channel::run(absl::Span<const Op> ops, const CallOptions& options, CallSource source) {
+absl::Status Channel::run(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source) {
   const Turn turn(*this);
   if (!turn.granted()) return busy_error();
   view_all(ops, views_);
   return run_in_turn(views_, options, source);
 }
 
-absl::Status Channel::run_in_turn(absl::Span<const OpView> ops, const CallOptions& options, CallSource source) {
+absl::Status Channel::run_in_turn(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source) {
   MESHCOMM_RETURN_IF_ERROR(admit(ops, options, source, batch_));
   if (!progress_.idle()) progress_.drain();
   if (batch_.device().is_cuda()) return queue_on_gpu(batch_, options, nullptr);
   return show(execute_on_cpu(batch_, options.timeout.value_or(world_.timeout)));
 }
 
-absl::StatusOr<Work> Channel::start(absl::Span<const Op> ops, const CallOptions& options, CallSource source) {
+absl::StatusOr<Work> Channel::start(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source) {
   const Turn turn(*this);
   if (!turn.granted()) return busy_error();
   struct Started {
@@ -130,7 +130,8 @@ absl::StatusOr<Work> Channel::start(absl::Span<const Op> ops, const CallOptions&
   return Work(std::move(work));
 }
 
-absl::Status Channel::admit(absl::Span<const OpView> ops, const CallOptions& options, CallSource source, Batch& batch) {
+absl::Status Channel::admit(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source,
+                            Batch& batch) {
   if (world_.closed) [[unlikely]] {
     return absl::FailedPreconditionError(absl::StrCat("a call on ", roster_.describe(), ": its world is closed."));
   }
@@ -144,7 +145,7 @@ absl::Status Channel::admit(absl::Span<const OpView> ops, const CallOptions& opt
   return absl::OkStatus();
 }
 
-absl::Status Channel::check(absl::Span<const OpView> ops, const CallOptions& options, CallSource source,
+absl::Status Channel::check(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source,
                             Batch& batch) const {
   if (options.timeout && *options.timeout <= absl::ZeroDuration()) {
     return absl::InvalidArgumentError("the timeout must be above zero.");

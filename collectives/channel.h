@@ -39,9 +39,9 @@ class Channel : public std::enable_shared_from_this<Channel> {
   absl::Status connect_gpus();
   CudaPath* cuda_path();  // Null until then.
 
-  absl::Status run(absl::Span<const OpView> ops, const CallOptions& options, CallSource source = {});
-  absl::Status run(absl::Span<const Op> ops, const CallOptions& options, CallSource source);
-  absl::StatusOr<Work> start(absl::Span<const Op> ops, const CallOptions& options, CallSource source);
+  absl::Status run(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source = {});
+  absl::Status run(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source);
+  absl::StatusOr<Work> start(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source);
   void note_refusal();
 
   // Returns `status`, noting that the user now knows of the group's failure if that is what it is.
@@ -60,10 +60,11 @@ class Channel : public std::enable_shared_from_this<Channel> {
  private:
   class Turn;
 
-  absl::Status run_in_turn(absl::Span<const OpView> ops, const CallOptions& options, CallSource source);
+  absl::Status run_in_turn(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source);
   // Checks and fingerprints a call, or refuses it.
-  absl::Status admit(absl::Span<const OpView> ops, const CallOptions& options, CallSource source, Batch& batch);
-  absl::Status check(absl::Span<const OpView> ops, const CallOptions& options, CallSource source, Batch& batch) const;
+  absl::Status admit(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source, Batch& batch);
+  absl::Status check(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source,
+                     Batch& batch) const;
   absl::Status refuse(absl::Span<const OpView> ops, const absl::Status& reason, Origin origin);
   absl::Status execute_on_cpu(Batch& batch, absl::Duration timeout);
   absl::Status queue_on_gpu(Batch& batch, const CallOptions& options, Work* started);

@@ -1,6 +1,8 @@
 #include "meshcomm/collectives/flight_recorder.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"

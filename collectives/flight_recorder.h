@@ -1,8 +1,7 @@
 #pragma once
 
-#include <array>
 #include <atomic>
-#include <bit>
+#include <cstring>
 #include <string>
 #include <vector>
 
@@ -16,10 +15,15 @@ class FlightRecorder {
  public:
   void note(const CallRecord& record) {
     const uint64_t index = noted_.load(std::memory_order_relaxed);
-    const auto words = std::bit_cast<std::array<uint64_t, kWords>>(record);
-    // Release, so that a reader who sees a new word also sees that its place has been given up.
-    for (size_t word = 0; word < kWords; ++word)
-      ring_[index % kRecords][word].store(words[word], std::memory_order_release);
+    const auto store = [&](size_t word) {
+      uint64_t value = 0;
+      std::memcpy(&value, reinterpret_cast<const char*>(&record) + word * sizeof(value), sizeof(value));
+      // Release, so that a reader who sees a new word also sees that its place has been given up.
+      ring_[index % kRecords][word].store(value, std::memory_order_release);
+    };
+#pragma GCC unroll 16
+    for (size_t word = 0; word < kWordsBeforeLabel; ++word) store(word);
+    for (size_t word = kWordsBeforeLabel; record.label_bytes > 0 && word < kWords; ++word) store(word);
     noted_.store(index + 1, std::memory_order_release);
   }
 
@@ -28,6 +32,7 @@ class FlightRecorder {
  private:
   static constexpr size_t kRecords = 64;
   static constexpr size_t kWords = sizeof(CallRecord) / sizeof(uint64_t);
+  static constexpr size_t kWordsBeforeLabel = offsetof(CallRecord, label) / sizeof(uint64_t);
 
   std::atomic<uint64_t> noted_ = 0;
   std::atomic<uint64_t> ring_[kRecords][kWords] = {};

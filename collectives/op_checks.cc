@@ -25,6 +25,11 @@ template <class... Parts>
   return absl::InvalidArgumentError((text(parts) + ...));
 }
 
+[[gnu::cold]] absl::Status no_storage_error(const Tensor& tensor) {
+  return absl::FailedPreconditionError(
+      absl::StrCat("the tensor ", to_string(tensor), " has no storage. Give it some with World::empty."));
+}
+
 // A tensor with no dims is one row.
 int64_t rows_of(const TensorState& tensor) { return tensor.shape.empty() ? 1 : tensor.shape[0]; }
 Dims row_shape(const TensorState& tensor) { return Dims(tensor.shape).subspan(tensor.shape.empty() ? 0 : 1); }
@@ -35,13 +40,12 @@ int64_t row_numel(const TensorState& tensor) {
   return numel;
 }
 
-absl::Status take_tensor(const Tensor* tensor, const char* role, const TensorState*& state) {
+[[gnu::always_inline]] inline absl::Status take_tensor(const Tensor* tensor, const char* role,
+                                                       const TensorState*& state) {
   if (tensor == nullptr) return refuse("the root must give `", role, "`.");
   state = TensorAccess::state(*tensor);
   if (state == nullptr) return empty_handle_error("Tensor");
-  if (!state->device.is_meta()) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      absl::StrCat("the tensor ", to_string(*tensor), " has no storage. Give it some with World::empty."));
+  return state->device.is_meta() ? no_storage_error(*tensor) : absl::OkStatus();
 }
 
 absl::Status take_tensors(const OpView& op, bool is_root, CheckedOp& checked) {

@@ -13,10 +13,12 @@ using internal::Channel;
 using internal::OpKind;
 using internal::OpView;
 
+constexpr internal::CallSource kFromUser;
+
 absl::Status no_group() { return internal::empty_handle_error("ProcessGroup"); }
 
 absl::Status run_one(const std::shared_ptr<Channel>& channel, const OpView& op, const CallOptions& options,
-                     internal::CallSource source = {}) {
+                     const internal::CallSource& source = kFromUser) {
   return channel ? channel->run({&op, 1}, options, source) : no_group();
 }
 

@@ -19,11 +19,14 @@ enum class DType {
 // clang-format on
 enum class ReduceOp { sum, product, min, max, avg };
 
+namespace internal {
+inline constexpr uint8_t kElementBytes[] = {1, 1, 1, 2, 2, 4, 4, 8, 8, 1, 1, 2, 2, 4, 8, 8, 16};
+}
+
 // Bytes in one element; 0 for a value that is no DType.
 constexpr int64_t size_of(DType dtype) {
-  constexpr uint8_t kSizes[] = {1, 1, 1, 2, 2, 4, 4, 8, 8, 1, 1, 2, 2, 4, 8, 8, 16};
   const auto index = static_cast<size_t>(dtype);
-  return index < sizeof(kSizes) ? kSizes[index] : 0;
+  return index < sizeof(internal::kElementBytes) ? internal::kElementBytes[index] : 0;
 }
 
 std::string to_string(DType dtype);

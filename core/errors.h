@@ -10,7 +10,7 @@
 namespace meshcomm::internal {
 
 // The same failure, with "`context`: " before its message.
-inline absl::Status with_context(const absl::Status& status, const std::string& context) {
+[[gnu::cold]] inline absl::Status with_context(const absl::Status& status, const std::string& context) {
   return status.ok() ? status : absl::Status(status.code(), absl::StrCat(context, ": ", status.message()));
 }
 
@@ -21,7 +21,7 @@ inline absl::Status resource_error(const std::string& action, int error = errno)
 }
 
 // What using a default-constructed handle gives.
-inline absl::Status empty_handle_error(const char* type) {
+[[gnu::cold]] inline absl::Status empty_handle_error(const char* type) {
   return absl::InvalidArgumentError(absl::StrCat("this ", type, " is default-constructed and refers to nothing."));
 }
 

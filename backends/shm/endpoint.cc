@@ -66,7 +66,7 @@ absl::Status Endpoint::await_in_collective(int peer, absl::FunctionRef<bool()> r
 
 absl::Status Endpoint::yield_then_sleep(uint32_t token, ListAwaited list_awaited, absl::FunctionRef<bool()> ready) {
   const absl::Duration began = steady_now();
-  if (!deadline_) deadline_ = began + timeout_;
+  if (!deadline_) deadline_ = began + call_->timeout;
   do {
     sched_yield();
     if (ready()) return absl::OkStatus();
@@ -104,7 +104,7 @@ absl::StatusOr<bool> Endpoint::diagnose(ListAwaited list_awaited, absl::Function
     list_awaited(awaited_);
     if (std::count(awaited_.begin(), awaited_.end(), peer) > 0) return monitor_.report_lost(peer);
   }
-  if (steady_now() >= *deadline_) return monitor_.report_timeout(awaited_, timeout_);
+  if (steady_now() >= *deadline_) return monitor_.report_timeout(awaited_, call_->timeout);
   return false;
 }
 

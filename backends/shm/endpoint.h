@@ -38,8 +38,9 @@ class Endpoint {
   int64_t offset_of(const std::byte* data) const { return own_arena().offset_of(data).value_or(kUnmapped); }
   std::byte* address(int member, int64_t offset) const { return membership_.arenas[member]->data() + offset; }
 
-  void begin_call(absl::Duration timeout) {
-    timeout_ = timeout;
+  // `call` outlives the waits that follow.
+  void begin_call(const CallContext& call) {
+    call_ = &call;
     deadline_.reset();
   }
 
@@ -87,9 +88,11 @@ class Endpoint {
 
   template <class Ready>
   bool spin_until(Ready& ready) const {
-    for (int spins = spins_; !ready(); --spins) {
-      if (spins == 0) return false;
-      hwy::Pause();
+    // A pause is long beside a cache line's trip between near cores.
+    constexpr int kEagerSpins = 256;
+    for (int spins = 0; !ready(); ++spins) {
+      if (spins == spins_) return false;
+      if (spins >= kEagerSpins) hwy::Pause();
     }
     return true;
   }
@@ -106,7 +109,7 @@ class Endpoint {
   Port* const ports_;
   Lane* const lanes_;
   uint64_t calls_ = 0;
-  absl::Duration timeout_;
+  const CallContext* call_ = nullptr;
   std::optional<absl::Duration> deadline_;  // On the steady clock. Set by the call's first slow wait.
   std::vector<GroupRank> awaited_;
 };

@@ -14,7 +14,7 @@ class ShmCommunicator final : public Communicator {
   ShmCommunicator(Membership membership, GroupMonitor& monitor) : endpoint_(std::move(membership), monitor) {}
 
   absl::Status run(absl::Span<const FlatOp> batch, const CallContext& call) override {
-    endpoint_.begin_call(call.timeout);
+    endpoint_.begin_call(call);
     absl::Status status = run_batch(batch);
     if (!status.ok()) [[unlikely]] {
       abort();
@@ -28,7 +28,7 @@ class ShmCommunicator final : public Communicator {
   bool is_settled() override { return all_arrived() && !endpoint_.find_disagreement(); }
 
   absl::Status finish(const CallContext& call) override {
-    endpoint_.begin_call(call.timeout);
+    endpoint_.begin_call(call);
     const auto list_awaited = [&](std::vector<GroupRank>& awaited) {
       for (int member = 0; member < endpoint_.size(); ++member) {
         if (!has_arrived(member)) awaited.emplace_back(member);
