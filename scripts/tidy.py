@@ -17,7 +17,9 @@ def project_inputs(build: Path) -> dict[Path, list[Path]]:
     listing = subprocess.check_output(["ninja", "-C", build, "-t", "deps"], text=True)
     inputs = {}
     for record in listing.split("\n\n"):
-        paths = [(build / line.strip()).resolve() for line in record.splitlines()[1:] if not line.startswith("    /usr/")]
+        paths = [
+            (build / line.strip()).resolve() for line in record.splitlines()[1:] if not line.startswith("    /usr/")
+        ]
         if paths:
             inputs[paths[0]] = sorted({path for path in paths if path.is_relative_to(ROOT)})
     return inputs
