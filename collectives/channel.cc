@@ -220,10 +220,10 @@ Traffic Channel::traffic() {
 
 bool Channel::try_retire() {
   if (!progress_.idle()) return false;
+  if (health_.failed()) return true;
+  if (host_communicator_) host_communicator_->retire();
   if (cuda_path_) cuda_path_->retire();
-  if (!host_communicator_ || health_.failed()) return true;
-  host_communicator_->retire();
-  return host_communicator_->is_settled() && (!cuda_path_ || cuda_path_->is_settled());
+  return (!host_communicator_ || host_communicator_->is_settled()) && (!cuda_path_ || cuda_path_->is_settled());
 }
 
 void Channel::retire() {

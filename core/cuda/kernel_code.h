@@ -6,6 +6,13 @@
 #include "meshcomm/core/cuda/elements.h"
 #include "meshcomm/core/cuda/kernel_args.h"
 
+#ifdef __CUDA_ARCH__
+#define MESHCOMM_PRAGMA(text) _Pragma(#text)
+#define MESHCOMM_UNROLL(times) MESHCOMM_PRAGMA(unroll times)
+#else
+#define MESHCOMM_UNROLL(times)
+#endif
+
 namespace meshcomm::internal::cuda {
 
 template <typename T, int kCount>
@@ -27,6 +34,7 @@ MESHCOMM_HOST_DEVICE UnitOffsets locate_unit(const CopyBox& box, const CopyAxis*
   Index rest = box.axis_count == 0 ? 0 : unit / static_cast<Index>(box.run_units);
   const int64_t within_run = static_cast<int64_t>(unit - rest * static_cast<Index>(box.run_units)) * box.unit_bytes;
   UnitOffsets offsets{within_run, within_run};
+  MESHCOMM_UNROLL(1)
   for (int axis = 0; axis < box.axis_count; ++axis) {
     const auto length = static_cast<Index>(axes[axis].length);
     const Index outer = axis + 1 == box.axis_count ? 0 : rest / length;
@@ -38,11 +46,13 @@ MESHCOMM_HOST_DEVICE UnitOffsets locate_unit(const CopyBox& box, const CopyAxis*
   return offsets;
 }
 
-// All loads come before the first store, so that they are in flight together.
+// All loads come before the first store, so that they are in flight together. Unless the first loop is
+// unrolled, the arrays are in memory and not in registers.
 template <typename Unit>
 MESHCOMM_HOST_DEVICE void copy_units(const CopyBox& box, const CopyAxis* axes, int64_t first) {
   Unit units[kUnitsPerThread] = {};
   int64_t targets[kUnitsPerThread] = {};
+  MESHCOMM_UNROLL(kUnitsPerThread)
   for (int step = 0; step < kUnitsPerThread; ++step) {
     const int64_t unit = first + step * kThreadsPerBlock;
     if (unit >= box.units) continue;

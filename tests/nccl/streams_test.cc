@@ -114,15 +114,15 @@ TEST_CASE("dropped tensors are kept, and their memory is not handed out, until t
 }
 
 TEST_CASE("close finishes started work, its unpacking and that of a group of one included") {
-  on_ranks(gpu_job(2, {.max_delay_us = 50'000}), [](const World& world) {
+  on_ranks(gpu_job(GENERATE(1, 2), {.max_delay_us = 50'000}), [](const World& world) {
     const Tensor ones = filled(world, 4, 1);
     const Tensor copy = filled(world, 4, 0);
     const Tensor sum = strided(world, 4, 1);
     EXPECT_OK(VALUE(world.new_group({world.rank()})).start({op::AllReduce{ones, copy}}));
-    EXPECT_OK(world.group().start({op::AllReduce{sum, sum}}));
+    if (world.size() > 1) EXPECT_OK(world.group().start({op::AllReduce{sum, sum}}));
     EXPECT_OK(world.close());
-    EXPECT_EQ(values_of(sum), Ints(4, 2));
     EXPECT_EQ(values_of(copy), Ints(4, 1));
+    EXPECT_EQ(values_of(sum), Ints(4, world.size()));
   });
 }
 
