@@ -2,7 +2,9 @@
 
 namespace {
 
-absl::Status all_gather(const meshcomm::bench::Call& call) { return call.group.all_gather(call.in, call.out); }
+absl::Status all_gather(const meshcomm::bench::Call& call) {
+  return call.group.all_gather(call.in, call.out, call.options);
+}
 
 }  // namespace
 

@@ -4,8 +4,10 @@ namespace {
 
 // meshcomm broadcasts in place, so out of place the root first copies its input.
 absl::Status broadcast(const meshcomm::bench::Call& call) {
-  if (!call.in_place && call.group.rank() == call.root) MESHCOMM_RETURN_IF_ERROR(call.out.copy_from(call.in));
-  return call.group.broadcast(call.out, call.root);
+  if (!call.in_place && call.group.rank() == call.root) {
+    MESHCOMM_RETURN_IF_ERROR(call.out.copy_from(call.in, call.options));
+  }
+  return call.group.broadcast(call.out, call.root, call.options);
 }
 
 }  // namespace

@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_format.h"
 #include "bench/perf/flags.h"
+#include "bench/perf/raw_gpu.h"
 #include "bench/perf/report.h"
 
 namespace meshcomm::bench {
@@ -50,6 +51,11 @@ class Driver {
     if (collective_.has_root && flags_.root >= 0) {
       MESHCOMM_RETURN_IF_ERROR(group_.to_global_rank(GroupRank(flags_.root)).status());
     }
+    if (world_.device().is_cuda()) {
+      MESHCOMM_ASSIGN_OR_RETURN(gpu_, RawGpu::create(world_.device()));
+      MESHCOMM_RETURN_IF_ERROR(gpu_->connect(group_));
+      options_.stream = gpu_->stream();
+    }
     MESHCOMM_ASSIGN_OR_RETURN(const std::vector<std::string> ranks, world_.group().all_gather_bytes(describe_rank()));
     if (world_.rank() == GlobalRank(0)) report_.emplace(collective_.program, flags_, ranks);
     const bool each_root = collective_.has_root && flags_.root < 0;
@@ -64,16 +70,19 @@ class Driver {
   }
 
  private:
+  enum class Library { meshcomm, nccl };
+
   std::string describe_rank() const {
-    return absl::StrFormat("Rank %2d Group %2d Pid %6d on %10s device %2d [%s] %s", world_.rank().value(),
+    return absl::StrFormat("Rank %2d Group %2d Pid %6d on %10s device %2d [%s] %s%s", world_.rank().value(),
                            group_.members()[0].value(), getpid(), world_.host_of(world_.rank()).value_or(""),
-                           world_.device().index(), to_string(world_.device()),
+                           world_.device().index(), to_string(world_.device()), gpu_ ? gpu_->model() + ", " : "",
                            flags_.world_memory ? "world memory" : "plain memory");
   }
 
   absl::StatusOr<Tensor> allocate(DType dtype) const {
     const int64_t count = flags_.max_bytes / size_of(dtype) + flags_.unalign;
-    return flags_.world_memory ? world_.empty({count}, dtype) : Tensor::empty({count}, dtype, world_.device());
+    return flags_.world_memory ? world_.empty({count}, dtype, options_.stream)
+                               : Tensor::empty({count}, dtype, world_.device());
   }
 
   absl::Status run_sizes(DType dtype, GroupRank root) {
@@ -88,25 +97,31 @@ class Driver {
       MESHCOMM_ASSIGN_OR_RETURN(const Tensor out, out_storage.narrow(0, flags_.unalign, count * pieces));
       MESHCOMM_ASSIGN_OR_RETURN(const Tensor own,
                                 out.narrow(0, collective_.gathers ? count * group_.rank().value() : 0, count));
-      MESHCOMM_ASSIGN_OR_RETURN(row.out_of_place, measure({group_, in, out, false, root}));
-      MESHCOMM_ASSIGN_OR_RETURN(row.in_place, measure({group_, own, out, true, root}));
+      const Call out_of_place{group_, in, out, false, root, options_};
+      const Call in_place{group_, own, out, true, root, options_};
+      MESHCOMM_ASSIGN_OR_RETURN(row.out_of_place, measure(out_of_place, Library::meshcomm));
+      MESHCOMM_ASSIGN_OR_RETURN(row.in_place, measure(in_place, Library::meshcomm));
+      if (gpu_) {
+        MESHCOMM_ASSIGN_OR_RETURN(row.nccl_out_of_place, measure(out_of_place, Library::nccl));
+        MESHCOMM_ASSIGN_OR_RETURN(row.nccl_in_place, measure(in_place, Library::nccl));
+      }
       if (report_) report_->add(row);
     }
     return absl::OkStatus();
   }
 
-  absl::StatusOr<Cell> measure(const Call& call) {
+  absl::StatusOr<Cell> measure(const Call& call, Library library) {
     // Checking first also gives the buffers their pages.
     int64_t wrong = 0;
     for (int check = 0; check < std::max(flags_.checks, 1); ++check) {
-      MESHCOMM_ASSIGN_OR_RETURN(const int64_t more, count_wrong(call));
+      MESHCOMM_ASSIGN_OR_RETURN(const int64_t more, count_wrong(call, library));
       wrong += more;
     }
-    MESHCOMM_RETURN_IF_ERROR(repeat(call, flags_.warm_up_iterations));
+    MESHCOMM_RETURN_IF_ERROR(repeat(call, library, flags_.warm_up_iterations));
     MESHCOMM_RETURN_IF_ERROR(world_.group().barrier());
     const int64_t calls = int64_t{flags_.iterations} * flags_.aggregated;
     const auto began = std::chrono::steady_clock::now();
-    MESHCOMM_RETURN_IF_ERROR(repeat(call, calls));
+    MESHCOMM_RETURN_IF_ERROR(repeat(call, library, calls));
     const std::chrono::duration<double, std::micro> elapsed = std::chrono::steady_clock::now() - began;
 
     MESHCOMM_ASSIGN_OR_RETURN(const std::vector<double> times, from_all(elapsed.count() / static_cast<double>(calls)));
@@ -121,12 +136,22 @@ class Driver {
     return cell;
   }
 
-  absl::Status repeat(const Call& call, int64_t times) const {
-    for (int64_t time = 0; time < times; ++time) MESHCOMM_RETURN_IF_ERROR(collective_.run(call));
-    return absl::OkStatus();
+  absl::Status run_once(const Call& call, Library library) const {
+    if (library == Library::meshcomm) return collective_.run(call);
+    return collective_.gathers ? gpu_->all_gather(call.in, call.out) : gpu_->broadcast(call.in, call.out, call.root);
   }
 
-  absl::StatusOr<int64_t> count_wrong(const Call& call) {
+  // The calls have ended when it returns.
+  absl::Status repeat(const Call& call, Library library, int64_t times) const {
+    for (int64_t time = 0; time < times; ++time) {
+      MESHCOMM_RETURN_IF_ERROR(run_once(call, library));
+      if (gpu_ && flags_.blocking > 0) MESHCOMM_RETURN_IF_ERROR(gpu_->synchronize());
+    }
+    if (gpu_) MESHCOMM_RETURN_IF_ERROR(gpu_->synchronize());
+    return gpu_ ? group_.status() : absl::OkStatus();
+  }
+
+  absl::StatusOr<int64_t> count_wrong(const Call& call, Library library) {
     ++checks_made_;
     Bytes expected;
     for (int member = 0; member < group_.size(); ++member) {
@@ -139,10 +164,10 @@ class Driver {
     std::transform(expected.begin(), expected.end(), output.begin(), std::bit_not<uint8_t>());
     MESHCOMM_ASSIGN_OR_RETURN(const Tensor host_in, shaped_like(call.in, input));
     MESHCOMM_ASSIGN_OR_RETURN(const Tensor host_out, shaped_like(call.out, output));
-    MESHCOMM_RETURN_IF_ERROR(call.out.copy_from(host_out));
-    MESHCOMM_RETURN_IF_ERROR(call.in.copy_from(host_in));
-    MESHCOMM_RETURN_IF_ERROR(repeat(call, 1));
-    MESHCOMM_RETURN_IF_ERROR(host_out.copy_from(call.out));
+    MESHCOMM_RETURN_IF_ERROR(call.out.copy_from(host_out, options_));
+    MESHCOMM_RETURN_IF_ERROR(call.in.copy_from(host_in, options_));
+    MESHCOMM_RETURN_IF_ERROR(repeat(call, library, 1));
+    MESHCOMM_RETURN_IF_ERROR(host_out.copy_from(call.out, options_));
 
     int64_t wrong = 0;
     if (output == expected) return wrong;
@@ -165,6 +190,8 @@ class Driver {
   const Flags& flags_;
   const World world_;
   const ProcessGroup group_;
+  std::unique_ptr<RawGpu> gpu_;  // Null on the CPU.
+  CallOptions options_;
   std::optional<Report> report_;  // On rank 0.
   uint64_t checks_made_ = 0;
 };
@@ -176,6 +203,8 @@ int perf_main(const Collective& collective, int argc, char** argv) {
   const Flags* const flags = std::get_if<Flags>(&parsed);
   WorldOptions options;
   if (flags != nullptr && flags->timeout_seconds > 0) options.timeout = absl::Seconds(flags->timeout_seconds);
+  // WorldOptions can name one GPU, but only this variable can ask for whichever is the rank's.
+  if (flags != nullptr && !flags->device.empty()) setenv("MESHCOMM_DEVICE", flags->device.c_str(), 1);
   const absl::StatusOr<World> world = World::from_env(options);
   if (!world.ok()) {
     std::cerr << collective.program << ": " << world.status().message() << '\n';

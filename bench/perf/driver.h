@@ -10,6 +10,7 @@ struct Call {
   Tensor in, out;  // In place, `in` is this rank's own piece of `out`, or all of it.
   bool in_place;
   GroupRank root;
+  CallOptions options = {};
 };
 
 struct Collective {

@@ -76,7 +76,6 @@ std::variant<Flags, EarlyExit> parse_flags(const std::string& program, int argc,
   constexpr int kMany = 1'000'000'000;
   Flags flags;
   std::string datatype = "float", reduce = "sum", memory = "world";
-  int blocking = 0;
   CLI::App app("Times a collective and checks its data. Run it as: meshcomm run -n N " + program + " FLAGS", program);
   app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   add_size(app, "-b,--minbytes", flags.min_bytes, "First size; K, M and G are powers of 1024");
@@ -92,7 +91,7 @@ std::variant<Flags, EarlyExit> parse_flags(const std::string& program, int argc,
   add_number(app, "-r,--root", flags.root, -1, kMany, "Group rank of the root; -1 for each");
   add_number(app, "-u,--unalign", flags.unalign, 0, 4096, "Elements by which the buffers are shifted");
   add_number(app, "-a,--average", flags.average, 0, 3, "Time shown: 0 rank 0's, 1 mean, 2 min, 3 max");
-  add_number(app, "-z,--blocking", blocking, 0, 3, "No effect: calls on the CPU always block");
+  add_number(app, "-z,--blocking", flags.blocking, 0, 3, "On GPUs, above 0 waits for each call to end");
   app.add_option("-d,--datatype", datatype, "A dtype, or all")->capture_default_str();
   app.add_option("-o,--op", reduce, "No effect without a reduction")
       ->check(CLI::IsMember({"sum", "prod", "max", "min", "avg", "mulsum", "all"}, CLI::ignore_case));
@@ -100,6 +99,8 @@ std::variant<Flags, EarlyExit> parse_flags(const std::string& program, int argc,
   app.add_option("--memory", memory, "Tensors from World::empty, or from Tensor::empty")
       ->transform(CLI::IsMember({"world", "plain"}, CLI::ignore_case))
       ->capture_default_str();
+  app.add_option("--device", flags.device, "Where the tensors are. On GPUs, raw NCCL is timed too")
+      ->transform(CLI::IsMember({"cpu", "cuda"}, CLI::ignore_case));
   CLI::Option* const mesh = app.add_option("--mesh", flags.mesh, "Arrange the ranks, as in dp=2,tp=4");
   app.add_option("--dim", flags.dim, "Run on all the groups along this mesh dim at once")->needs(mesh);
   add_fixed_flags(app);

@@ -15,11 +15,13 @@ struct Flags {
   std::vector<DType> dtypes;
   int root = 0;  // A group rank, or -1 for each in turn.
   int unalign = 0;
+  int blocking = 0;
   int average = 1;  // Over the ranks: 0 rank 0's, 1 mean, 2 min, 3 max.
   std::string output_file;
 
   bool world_memory = true;
   std::string mesh, dim;
+  std::string device;  // "cpu" or "cuda"; empty leaves the choice to the world.
 };
 
 // What to print and exit with, in place of running.

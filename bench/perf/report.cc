@@ -56,6 +56,13 @@ Report::Report(std::string program, const Flags& flags, const std::vector<std::s
 void Report::add(const Row& row) {
   absl::PrintF("%12d  %12d  %8s  %6s  %6d%s%s\n", row.bytes, row.count, type_name(row.dtype), "none", row.root,
                format_cell(row.out_of_place), format_cell(row.in_place));
+  if (row.nccl_out_of_place && row.nccl_in_place) {
+    absl::PrintF("%-52s%s%s  meshcomm: %.1f%% and %.1f%% of NCCL\n", "# raw NCCL", format_cell(*row.nccl_out_of_place),
+                 format_cell(*row.nccl_in_place),
+                 100 * row.nccl_out_of_place->microseconds / row.out_of_place.microseconds,
+                 100 * row.nccl_in_place->microseconds / row.in_place.microseconds);
+    wrong_ += row.nccl_out_of_place->wrong.value_or(0) + row.nccl_in_place->wrong.value_or(0);
+  }
   std::fflush(stdout);
   for (const Cell& cell : {row.out_of_place, row.in_place}) {
     wrong_ += cell.wrong.value_or(0);
@@ -78,6 +85,10 @@ absl::Status Report::finish() const {
                          {"root", row.root},
                          {"out_of_place", cell_json(row.out_of_place)},
                          {"in_place", cell_json(row.in_place)}});
+      if (row.nccl_out_of_place && row.nccl_in_place) {
+        results.back()["raw_nccl"] = {{"out_of_place", cell_json(*row.nccl_out_of_place)},
+                                      {"in_place", cell_json(*row.nccl_in_place)}};
+      }
     }
     if (!(std::ofstream(output_file_) << nlohmann::json{{"name", program_}, {"results", results}} << std::endl)) {
       return absl::InvalidArgumentError(absl::StrCat("could not write ", output_file_, "."));

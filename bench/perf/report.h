@@ -19,6 +19,7 @@ struct Row {
   DType dtype;
   int root;  // -1 when there is none.
   Cell out_of_place, in_place;
+  std::optional<Cell> nccl_out_of_place = {}, nccl_in_place = {};  // On GPUs.
 };
 
 // Prints to standard output in the format of nccl-tests.
