@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <atomic>
+#include <cstdio>
 #include <cstring>
 
 #include "absl/time/clock.h"
@@ -32,6 +33,9 @@ std::vector<Outcome> run_ranks(const Job& job, const std::function<void(const Wo
   void* const page = mmap(nullptr, sizeof(Noticeboard), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   EXPECT(page != MAP_FAILED);
   std::vector<Outcome> outcomes = run_processes(job.size, [&](int rank) {
+    // Ranks may share a real GPU only if NCCL takes each for another host.
+    if (const char* const host = std::getenv("NCCL_HOSTID"))
+      setenv("NCCL_HOSTID", (host + std::to_string(rank)).c_str(), 1);
     if (job.before_joining) job.before_joining(rank);
     const auto share = [&](const std::string& text) {
       return share_through(*static_cast<Noticeboard*>(page), rank, text);
@@ -49,6 +53,10 @@ std::vector<Outcome> run_ranks(const Job& job, const std::function<void(const Wo
 }
 
 void on_ranks(const Job& job, const std::function<void(const World&)>& body) {
+  if (const char* const most = std::getenv("MESHCOMM_TEST_MAX_RANKS"); most != nullptr && job.size > std::stoi(most)) {
+    std::printf("Left out a job of %d ranks.\n", job.size);
+    return;
+  }
   require_all_ok(run_ranks(job, [&](const World& world) {
     body(world);
     EXPECT_OK(world.close());

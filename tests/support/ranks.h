@@ -20,6 +20,7 @@ struct Job {
 std::vector<Outcome> run_ranks(const Job& job, const std::function<void(const World&)>& body);
 
 // Calls `body` on every rank, then closes the world, and fails the test case if any of that fails.
+// scripts/gpu-check sets MESHCOMM_TEST_MAX_RANKS, above which a job is left out.
 void on_ranks(const Job& job, const std::function<void(const World&)>& body);
 inline void on_ranks(int size, const std::function<void(const World&)>& body) { on_ranks(Job{size}, body); }
 
