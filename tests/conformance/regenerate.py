@@ -129,7 +129,9 @@ def reduce_case(draw, mesh, member):
     local = ((template.to_local() + 3) * (term + 2) % 11 - 5) * mesh.size()
     dtype = "float64" if op == "avg" else "int64"
     before = [Shard(p.dim % len(shape)) if isinstance(p, Shard) else p for p in before]  # As from_local needs.
-    source = DTensor.from_local(local.to(getattr(torch, dtype)), mesh, before, shape=template.shape, stride=template.stride())
+    source = DTensor.from_local(
+        local.to(getattr(torch, dtype)), mesh, before, shape=template.shape, stride=template.stride()
+    )
     inputs = from_every_rank(local_of(local) if member else None)
     result = source.redistribute(mesh, after).to_local()
     fulls = from_every_rank(local_of(source.full_tensor())["values"] if member else None)
@@ -145,7 +147,12 @@ def reduce_case(draw, mesh, member):
 
 
 # The file, what makes a case, and how many on each mesh. Flattening changes what PyTorch does next, so it comes last.
-KINDS = [("distribute", distribute_case, 6), ("redistribute", reshard_case, 10), ("redistribute", reduce_case, 5), ("mesh", mesh_case, 1)]
+KINDS = [
+    ("distribute", distribute_case, 6),
+    ("redistribute", reshard_case, 10),
+    ("redistribute", reduce_case, 5),
+    ("mesh", mesh_case, 1),
+]
 
 
 def run_rank(rank, world, scratch):
