@@ -38,6 +38,11 @@ int64_t widest_gap(int64_t run_bytes, absl::Span<const Axis> axes) {
   return widest;
 }
 
+// Whether reading the gaps too costs less than a call for each run.
+bool is_dense(int64_t run_bytes, absl::Span<const Axis> axes) {
+  return run_bytes + widest_gap(run_bytes, axes) <= kCallBytes;
+}
+
 BoxCopy plan_read(const FileView& from, void* to, Dims to_strides, Dims shape) {
   return plan_copy(to, to_strides, nullptr, from.strides, shape, size_of(from.dtype));
 }
@@ -59,7 +64,7 @@ absl::Status BoxReader::read(const InputFile& file, const FileView& from, const 
   }
   if (!direct) return read_staged(file, from, to);
   // Runs a few pages apart look random to the system, which would go to the disk for each.
-  if (widest_gap(copy.run_bytes, copy.axes) <= kSeekBytes) {
+  if (!is_dense(copy.run_bytes, copy.axes) && widest_gap(copy.run_bytes, copy.axes) <= kSeekBytes) {
     file.prefetch(from.begin, span_of(copy.run_bytes, copy.axes));
   }
   return read_runs(file, from.begin, copy.to, copy.run_bytes, copy.axes);
@@ -98,7 +103,7 @@ absl::Status BoxReader::read_staged(const InputFile& file, const FileView& from,
 absl::Status BoxReader::read_runs(const InputFile& file, int64_t from, std::byte* to, int64_t run_bytes, Axes axes) {
   if (axes.empty()) return file.read(from, run_bytes, to);
   const Axes inner = axes.first(axes.size() - 1);
-  if (run_bytes + widest_gap(run_bytes, axes) <= kCallBytes && span_of(run_bytes, inner) <= kWindowBytes) {
+  if (is_dense(run_bytes, axes) && span_of(run_bytes, inner) <= kWindowBytes) {
     return read_through_window(file, from, to, run_bytes, axes);
   }
   const Axis outer = axes.back();
