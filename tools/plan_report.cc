@@ -91,22 +91,24 @@ absl::StatusOr<PlanReport> report_plan(const PlanQuestion& question) {
   MESHCOMM_ASSIGN_OR_RETURN(const Layout replicated,
                             Layout::create(to.grid(), Placements(to.placements().size()), to.shape()));
 
-  std::set<GlobalRank> ranks(from.grid().ranks().begin(), from.grid().ranks().end());
-  ranks.insert(to.grid().ranks().begin(), to.grid().ranks().end());
+  std::set<int> ranks;
+  for (const GlobalRank rank : from.grid().ranks()) ranks.insert(rank.value());
+  for (const GlobalRank rank : to.grid().ranks()) ranks.insert(rank.value());
   const size_t rank_count = ranks.size();
   const bool surveyed = rank_count <= kMaxSurveyedRanks;
-  if (!surveyed) ranks = {chosen};
+  if (!surveyed) ranks = {chosen.value()};
 
   Cost total;
   std::vector<GlobalRank> listed;
   std::string table =
       absl::StrFormat("\nBytes\n  %8s  %11s  %11s  %20s\n", "rank", "sends", "receives", "gathering everything");
-  for (const GlobalRank rank : ranks) {
+  for (const int number : ranks) {
+    const GlobalRank rank(number);
     MESHCOMM_ASSIGN_OR_RETURN(const Cost cost, cost_of(question, replicated, rank));
     total = {total.sent + cost.sent, total.received + cost.received, total.gathered + cost.gathered};
     if (listed.size() >= kMaxListed && rank != chosen) continue;
     listed.push_back(rank);
-    table += cost_line(absl::StrCat(rank.value()), cost);
+    table += cost_line(absl::StrCat(number), cost);
   }
   if (surveyed) table += cost_line(absl::StrCat("all ", rank_count), total);
   if (listed.size() < rank_count) {

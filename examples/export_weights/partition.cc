@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <initializer_list>
 #include <map>
+#include <tuple>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
@@ -53,7 +54,9 @@ struct Position {
   std::string stack = {};
   int layer = 0;
 
-  auto operator<=>(const Position&) const = default;
+  bool operator<(const Position& other) const {
+    return std::tie(part, stack, layer) < std::tie(other.part, other.stack, other.layer);
+  }
 };
 
 Position position_of(const std::string& name) {

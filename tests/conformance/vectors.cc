@@ -83,7 +83,7 @@ RankGrid grid_of(const Json& mesh, int world) {
   std::vector<MeshDim> dims;
   for (size_t dim = 0; dim < names.size(); ++dim) dims.push_back({names[dim], sizes[dim]});
   const Ints ranks = ints_of(mesh.at("ranks"));
-  const RankGrid grid = value_of(RankGrid::create(dims, {ranks.begin(), ranks.end()}));
+  RankGrid grid = value_of(RankGrid::create(dims, {ranks.begin(), ranks.end()}));
   for (const GlobalRank rank : grid.ranks()) {
     require(rank.value() < world, absl::StrCat("the mesh's rank ", rank.value(), " is not in a world of ", world));
   }
