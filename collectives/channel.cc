@@ -172,6 +172,19 @@ absl::Status Channel::refuse(absl::Span<const OpView> ops, const absl::Status& r
   return with_context(reason, absl::StrCat(call, " on ", roster_.describe()));
 }
 
+absl::StatusOr<Work> Channel::start_task(std::function<absl::Status()> task) {
+  const Turn turn(*this);
+  if (!turn.granted()) return busy_error();
+  if (world_.closed) return absl::FailedPreconditionError(absl::StrCat(roster_.describe(), ": its world is closed."));
+  auto work = std::make_shared<HostWork>(health_.seen());
+  progress_.push([this, work, task = std::move(task)]() mutable {
+    const absl::Status result = health_.failed() ? health_.status() : task();
+    task = nullptr;
+    work->finish(result.ok() ? result : health_.fail(result));
+  });
+  return Work(std::move(work));
+}
+
 void Channel::note_refusal() {
   if (const Turn turn(*this); turn.granted()) chains_.append_refusal(OpKind::barrier, GroupRank(0));
 }

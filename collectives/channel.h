@@ -42,6 +42,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   absl::Status run(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source = {});
   absl::Status run(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source);
   absl::StatusOr<Work> start(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source);
+  absl::StatusOr<Work> start_task(std::function<absl::Status()> task);
   void note_refusal();
 
   // Returns `status`, noting that the user now knows of the group's failure if that is what it is.

@@ -61,6 +61,13 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
 
   absl::Status queue(Batch& batch, const CallOptions& options, Work* started) override;
 
+  absl::StatusOr<Stream> own_stream_after(Stream stream) override {
+    const cuda::DeviceScope scope(gpu_);
+    MESHCOMM_RETURN_IF_ERROR(scope.status());
+    MESHCOMM_RETURN_IF_ERROR(branch_from(stream));
+    return stream_;
+  }
+
   std::string answer(GroupRank asker, const std::string& question) override { return audit_.answer(asker, question); }
 
   std::string activity() override {

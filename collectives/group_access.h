@@ -38,6 +38,11 @@ struct GroupAccess {
                           Origin origin);
   static absl::StatusOr<Work> start(const ProcessGroup& group, absl::Span<const Op> ops, const CallOptions& options,
                                     Origin origin);
+  // Host work that takes its turn among the group's started calls. It is skipped if the group has failed, and its own
+  // error fails the group. `task` must hold no handle to a group or world.
+  static absl::StatusOr<Work> start_task(const ProcessGroup& group, std::function<absl::Status()> task);
+  // The same for a GPU: the stream that the group's started calls run on, put after what is now on `stream`.
+  static absl::StatusOr<Stream> own_stream_after(const ProcessGroup& group, Stream stream);
   // Notes a higher call that was refused before it reached the group, so that this rank's next call cannot pair with
   // its peers' last one.
   static void note_refusal(const ProcessGroup& group);

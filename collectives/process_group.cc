@@ -140,6 +140,18 @@ absl::StatusOr<Work> GroupAccess::start(const ProcessGroup& group, absl::Span<co
   return group.channel_ ? group.channel_->start(ops, options, {origin, false}) : no_group();
 }
 
+absl::StatusOr<Work> GroupAccess::start_task(const ProcessGroup& group, std::function<absl::Status()> task) {
+  return group.channel_ ? group.channel_->start_task(std::move(task)) : no_group();
+}
+
+absl::StatusOr<Stream> GroupAccess::own_stream_after(const ProcessGroup& group, Stream stream) {
+  if (!group.channel_) return no_group();
+  if (group.channel_->world().closed) return absl::FailedPreconditionError("the group's world is closed.");
+  CudaPath* const path = group.channel_->cuda_path();
+  if (path == nullptr) return absl::InvalidArgumentError("the tensors are on a GPU, and this rank's world is not.");
+  return path->own_stream_after(stream);
+}
+
 void GroupAccess::note_refusal(const ProcessGroup& group) {
   if (group.channel_) group.channel_->note_refusal();
 }
