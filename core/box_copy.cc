@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "meshcomm/core/bulk_copy.h"
+
 namespace meshcomm::internal {
 namespace {
 
@@ -58,6 +60,14 @@ void copy_axes(std::byte* to, const std::byte* from, int64_t run_bytes, absl::Sp
   }
 }
 
+void stream_axes(std::byte* to, const std::byte* from, int64_t run_bytes, absl::Span<const Axis> axes) {
+  if (axes.empty()) return stream_bytes(to, from, run_bytes);
+  const Axis outer = axes.back();
+  for (int64_t index = 0; index < outer.length; ++index) {
+    stream_axes(to + index * outer.to_stride, from + index * outer.from_stride, run_bytes, axes.first(axes.size() - 1));
+  }
+}
+
 }  // namespace
 
 BoxCopy plan_copy(void* to, Dims to_strides, const void* from, Dims from_strides, Dims shape, int64_t element_bytes) {
@@ -92,6 +102,24 @@ void copy_on_cpu(const BoxCopy& copy) {
     std::memcpy(copy.to, copy.from, copy.run_bytes);
   } else {
     copy_axes(copy.to, copy.from, copy.run_bytes, copy.axes);
+  }
+}
+
+void copy_all_on_cpu(absl::Span<const BoxCopy> copies) {
+  constexpr int64_t kStreamFromBytes = 16 << 20;
+  constexpr int64_t kShortestStreamedRun = 1 << 10;
+  int64_t total = 0;
+  for (const BoxCopy& copy : copies) {
+    int64_t bytes = copy.run_bytes;
+    for (const Axis& axis : copy.axes) bytes *= axis.length;
+    total += bytes;
+  }
+  for (const BoxCopy& copy : copies) {
+    if (total >= kStreamFromBytes && copy.run_bytes >= kShortestStreamedRun) {
+      stream_axes(copy.to, copy.from, copy.run_bytes, copy.axes);
+    } else {
+      copy_on_cpu(copy);
+    }
   }
 }
 

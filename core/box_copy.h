@@ -24,5 +24,7 @@ BoxCopy plan_copy(void* to, Dims to_strides, const void* from, Dims from_strides
 BoxCopy plan_copy(const Tensor& to, const Tensor& from);
 
 void copy_on_cpu(const BoxCopy& copy);
+// The same for many. If they come to more than a cache holds, long runs are written past it.
+void copy_all_on_cpu(absl::Span<const BoxCopy> copies);
 
 }  // namespace meshcomm::internal

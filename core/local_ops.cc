@@ -59,7 +59,7 @@ absl::Status keep_until_done(absl::Span<const Tensor> tensors, Stream stream) {
 
 absl::Status copy_boxes(absl::Span<const BoxCopy> copies, Device device, Stream stream) {
   if (device.is_cuda()) return cuda::copy_boxes(copies, device, stream);
-  for (const BoxCopy& copy : copies) copy_on_cpu(copy);
+  copy_all_on_cpu(copies);
   return absl::OkStatus();
 }
 

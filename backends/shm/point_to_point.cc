@@ -23,6 +23,7 @@ bool PointToPoint::all_received_by(int peer) const {
 
 absl::Status PointToPoint::run(absl::Span<const FlatOp> batch) {
   messages_.clear();
+  int64_t total_bytes = 0;
   const auto side_of = [&](const FlatOp& op) -> Side& {
     return (op.kind == OpKind::send ? sent_ : received_)[op.peer.value()];
   };
@@ -30,6 +31,7 @@ absl::Status PointToPoint::run(absl::Span<const FlatOp> batch) {
     if (!is_point_to_point(op.kind)) continue;
     const int index = static_cast<int>(messages_.size());
     messages_.push_back({&op, op.peer.value(), op.count * size_of(op.dtype)});
+    total_bytes += messages_.back().bytes;
     if (const int previous = std::exchange(side_of(op).last_in_batch, index); previous == kNone) {
       active_.push_back(index);
     } else {
@@ -37,6 +39,7 @@ absl::Status PointToPoint::run(absl::Span<const FlatOp> batch) {
     }
   }
   for (const int index : active_) side_of(*messages_[index].op).last_in_batch = kNone;
+  streaming_ = outgrows_cache(2 * total_bytes);
 
   const auto list_awaited = [&](std::vector<GroupRank>& awaited) {
     for (const int index : active_) awaited.emplace_back(messages_[index].peer);
@@ -89,7 +92,7 @@ void PointToPoint::advance_send(Message& message) {
       return;
     }
     if (const int64_t bytes = senders_part(source, lane.target, message.bytes); bytes > 0) {
-      copy_bytes(endpoint_.address(message.peer, lane.target), op.in, bytes, outgrows_cache(2 * message.bytes));
+      copy_bytes(endpoint_.address(message.peer, lane.target), op.in, bytes, streaming_);
     }
     lane.chunks_written.store(++side.chunks, std::memory_order_release);
     message.phase = Phase::awaiting_peer;
@@ -112,7 +115,6 @@ void PointToPoint::advance_recv(Message& message) {
   Lane& lane = endpoint_.lane(message.peer, endpoint_.rank());
   Side& side = received_[message.peer];
   const uint64_t number = side.messages + 1;
-  const auto streaming = [&] { return outgrows_cache(2 * message.bytes); };
 
   if (message.phase == Phase::start) {
     const Envelope& envelope = lane.envelopes[number % kEnvelopes];
@@ -132,14 +134,14 @@ void PointToPoint::advance_recv(Message& message) {
       if (envelope.source == kUnmapped) return;
       endpoint_.wake(message.peer);
       const int64_t at = senders_part(envelope.source, target, message.bytes);
-      copy_bytes(op.out + at, endpoint_.address(message.peer, envelope.source + at), message.bytes - at, streaming());
+      copy_bytes(op.out + at, endpoint_.address(message.peer, envelope.source + at), message.bytes - at, streaming_);
     }
   } else {
     if (lane.chunks_written.load(std::memory_order_acquire) == side.chunks) return;
     if (message.phase == Phase::piping) {
       const int64_t bytes = std::min(chunk_bytes(message.bytes), message.bytes - message.moved);
       copy_bytes(op.out + message.moved, endpoint_.port(message.peer).send_slots[side.chunks % kSlots], bytes,
-                 streaming());
+                 streaming_);
       message.moved += bytes;
     } else {
       message.moved = message.bytes;

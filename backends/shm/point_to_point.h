@@ -53,6 +53,7 @@ class PointToPoint {
   std::vector<Message> messages_;
   std::vector<int> active_;  // The first unfinished message of each lane.
   const Message* slot_holder_ = nullptr;
+  bool streaming_ = false;  // The batch as a whole outgrows the cache, however small its messages.
   absl::Status failure_;
 };
 
