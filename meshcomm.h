@@ -19,5 +19,6 @@
 #include "meshcomm/dtensor/placement.h"
 #include "meshcomm/dtensor/plan.h"
 #include "meshcomm/dtensor/state_dict.h"
+#include "meshcomm/dtensor/transfer.h"
 #include "meshcomm/mesh/device_mesh.h"
 #include "meshcomm/mesh/rank_grid.h"

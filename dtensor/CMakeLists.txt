@@ -1,16 +1,23 @@
 meshcomm_sources(
-  PUBLIC_HEADERS dtensor.h layout.h placement.h plan.h state_dict.h
+  PUBLIC_HEADERS dtensor.h layout.h placement.h plan.h state_dict.h transfer.h
   SOURCES
+    box_index.cc
     cut.cc
+    directory.cc
     dtensor.cc
     executor.cc
+    inventory.cc
     layout.cc
     lowering.cc
     pairing.cc
+    pipeline.cc
     placement.cc
     plan.cc
     program.cc
+    rounds.cc
     route.cc
     state_dict.cc
     tiling.cc
+    transfer.cc
+    transfer_state.cc
     verdict.cc)

@@ -24,6 +24,9 @@ struct DTensorState {
 // From World::empty if `device` is the world's, since that memory moves fastest.
 absl::StatusOr<Tensor> empty_on(const World& world, Device device, Dims shape, DType dtype, Stream stream);
 
+// The same for memory that will be used on streams not yet known.
+absl::StatusOr<Tensor> empty_for_any_stream(const World& world, Device device, Dims shape, DType dtype);
+
 // Gives a meta tensor row-major storage, which every copy of its handle then has.
 absl::Status give_storage(const Tensor& meta, const World& world, Device device, Stream stream);
 

@@ -192,6 +192,10 @@ absl::StatusOr<Tensor> empty_on(const World& world, Device device, Dims shape, D
   return device == world.device() ? world.empty(shape, dtype, stream) : empty_for_stream(shape, dtype, device, stream);
 }
 
+absl::StatusOr<Tensor> empty_for_any_stream(const World& world, Device device, Dims shape, DType dtype) {
+  return device.is_cuda() ? Tensor::empty(shape, dtype, device) : empty_on(world, device, shape, dtype, nullptr);
+}
+
 absl::Status give_storage(const Tensor& meta, const World& world, Device device, Stream stream) {
   MESHCOMM_ASSIGN_OR_RETURN(const Tensor real, empty_on(world, device, meta.shape(), meta.dtype(), stream));
   *TensorAccess::state(meta) = *TensorAccess::state(real);

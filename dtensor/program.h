@@ -49,6 +49,7 @@ class Program {
   Tensor view(Place place, Dims shape, DType dtype, Dims strides = {});
   void communicate(ProcessGroup group, std::vector<Op> ops);
 
+  bool empty() const { return steps_.empty(); }
   absl::Status run(absl::Span<std::byte* const> buffers, const CallOptions& options, Origin origin);
   // For a rank that cannot do its part. It makes each batch with no data and with `reason` as the label, so that its
   // peers fail at once and show it. If they all refuse for that reason, the groups stay in order.

@@ -70,6 +70,12 @@ TEST_CASE("a plan on 16,384 ranks has only its own peers") {
   EXPECT(plan.bytes_sent() <= 8 * 2048 * 4);
 }
 
+TEST_CASE("a plan counts past 2^31 elements") {
+  constexpr int64_t kRows = int64_t{1} << 33;
+  EXPECT_EQ(plan_of(layout_of("tp=2", "S(0)", {kRows, 2}), layout_of("tp=2", "S(1)", {kRows, 2}), 1).bytes_received(),
+            kRows / 2 * 4);
+}
+
 TEST_CASE("random plans move the fewest bytes, from the nearest host, and both ends agree") {
   constexpr int kWorld = 24;
   Random random(2);

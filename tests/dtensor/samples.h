@@ -7,6 +7,9 @@
 
 namespace meshcomm::test {
 
+// A simulated call is slow, and the plans are the same.
+inline int rounds_on(const World& world, int on_cpu) { return world.device().is_cpu() ? on_cpu : on_cpu / 10; }
+
 // Sometimes a slice, whose dims are out of order.
 DeviceMesh random_mesh(const World& world, Random& shared);
 // Ops that may share a layout. Often none.

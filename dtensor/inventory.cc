@@ -1,0 +1,209 @@
+#include "meshcomm/dtensor/inventory.h"
+
+#include <algorithm>
+#include <set>
+#include <tuple>
+
+#include "absl/strings/str_cat.h"
+#include "meshcomm/core/errors.h"
+#include "meshcomm/core/overlap.h"
+#include "meshcomm/dtensor/dtensor_state.h"
+#include "meshcomm/dtensor/pairing.h"
+
+namespace meshcomm::internal {
+namespace {
+
+using Piece = Pieces::Piece;
+using PieceKey = std::tuple<void*, DType, Shape, Shape, Shape>;
+
+PieceKey key_of(const Piece& piece) {
+  return {piece.tensor.data(), piece.tensor.dtype(), piece.tensor.shape(), piece.tensor.strides(), piece.offset};
+}
+
+absl::Status check_piece(const Piece& piece, const Pieces& whole) {
+  if (TensorAccess::state(piece.tensor) == nullptr) return empty_handle_error("Tensor");
+  const Shape& size = piece.tensor.shape();
+  bool fits = piece.tensor.dtype() == whole.dtype && size.size() == whole.shape.size() &&
+              piece.offset.size() == whole.shape.size();
+  for (size_t dim = 0; fits && dim < size.size(); ++dim) {
+    fits = piece.offset[dim] >= 0 && piece.offset[dim] <= whole.shape[dim] - size[dim];
+  }
+  if (fits) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("the piece ", to_string(piece.tensor), " at offset ",
+                                                 to_string(piece.offset), " does not fit in ", to_string(whole.dtype),
+                                                 to_string(whole.shape), "."));
+}
+
+// Whether the elements that two pieces of one tensor have in common lie at the same addresses.
+bool coincide(const Piece& a, const Piece& b) {
+  if (a.tensor.dtype() != b.tensor.dtype() || a.tensor.strides() != b.tensor.strides()) return false;
+  int64_t elements = 0;
+  for (size_t dim = 0; dim < a.offset.size(); ++dim)
+    elements += (b.offset[dim] - a.offset[dim]) * a.tensor.strides()[dim];
+  return static_cast<std::byte*>(b.tensor.data()) - static_cast<std::byte*>(a.tensor.data()) ==
+         elements * size_of(a.tensor.dtype());
+}
+
+class Stocktaker {
+ public:
+  explicit Stocktaker(const World& world) : world_(world) {}
+
+  absl::StatusOr<Inventory> take(const StateDict& from, const StateDict& to) && {
+    for (const bool is_target : {false, true}) {
+      for (const auto& [name, tensor] : is_target ? to : from) {
+        const absl::Status status = add(name, tensor, is_target);
+        if (!status.ok()) return with_context(status, absl::StrCat(is_target ? "target \"" : "source \"", name, "\""));
+      }
+    }
+    MESHCOMM_RETURN_IF_ERROR(check_apart());
+    return std::move(inventory_);
+  }
+
+ private:
+  absl::Status add(const std::string& name, const AnyTensor& tensor, bool is_target) {
+    is_target_ = is_target;
+    Entry entry{name};
+    const auto* const spread = std::get_if<DTensor>(&tensor);
+    if (spread && DTensorState::of(*spread) && !spread->mesh().coordinate()) return absl::OkStatus();
+    MESHCOMM_RETURN_IF_ERROR(std::visit([&](const auto& kind) { return take_apart(kind, entry); }, tensor));
+    if (!is_target) {
+      std::vector<PieceKey> keys;
+      for (const int piece : entry.pieces) keys.push_back(key_of(inventory_.pieces[piece]));
+      const auto tie = std::tuple(std::move(keys), entry.shape, entry.term.layout);
+      entry.tied_to = entry.pieces.empty() ? name : first_names_.emplace(tie, name).first->second;
+    }
+    (is_target ? inventory_.targets : inventory_.sources).push_back(std::move(entry));
+    return absl::OkStatus();
+  }
+
+  absl::Status take_apart(const Tensor& tensor, Entry& entry) {
+    return take_apart(Pieces{tensor.shape(), tensor.dtype(), {{Shape(tensor.shape().size(), 0), tensor}}}, entry);
+  }
+
+  absl::Status take_apart(const Pieces& whole, Entry& entry) {
+    MESHCOMM_RETURN_IF_ERROR(checked_nbytes(whole.shape, whole.dtype).status());
+    entry.shape = whole.shape;
+    entry.dtype = whole.dtype;
+    for (const Piece& piece : whole.pieces) {
+      MESHCOMM_RETURN_IF_ERROR(check_piece(piece, whole));
+      MESHCOMM_ASSIGN_OR_RETURN(Tensor storage, storage_of(piece.tensor));
+      add_piece({piece.offset, std::move(storage)}, entry);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status take_apart(const DTensor& tensor, Entry& entry) {
+    MESHCOMM_ASSIGN_OR_RETURN(Tensor local, tensor.to_local());
+    MESHCOMM_ASSIGN_OR_RETURN(local, storage_of(local));
+    entry.shape = tensor.shape();
+    entry.dtype = tensor.dtype();
+    const Layout& layout = tensor.layout();
+    const Grid& grid = Tiling::of(layout).grid();
+    const int position = *MeshState::of(tensor.mesh())->position;
+    // The other end is on no grid that this rank knows.
+    if (is_target_) {
+      const Roles roles({}, layout);
+      if (grid.index(position, roles.pinned) != 0) {
+        inventory_.blanks.emplace_back(local, *roles.blank);
+        return absl::OkStatus();
+      }
+    } else if (const MeshDims reduced = Roles(layout, {}).reduced; !reduced.empty()) {
+      entry.term = {folds_of(layout, reduced), grid.index(position, MeshDims(reduced.rbegin(), reduced.rend())),
+                    Tiling::of(layout).fingerprint()};
+    }
+    for (const Box& box : layout.boxes(tensor.mesh().world().rank())) {
+      Tensor view = local;
+      for (int dim = 0; dim < std::ssize(box.size); ++dim) {
+        if (box.size[dim] == view.shape()[dim]) continue;
+        MESHCOMM_ASSIGN_OR_RETURN(view, view.narrow(dim, box.local_offset[dim], box.size[dim]));
+      }
+      add_piece({box.offset, std::move(view)}, entry);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Tensor> storage_of(Tensor tensor) {
+    const TensorState* const state = TensorAccess::state(tensor);
+    if (state->device.is_meta()) {
+      if (!is_target_) return absl::FailedPreconditionError("it is a meta tensor, so it has no values.");
+      auto& [meta, storage] = inventory_.new_storage[state];
+      if (TensorAccess::state(meta) == nullptr) {
+        MESHCOMM_ASSIGN_OR_RETURN(storage,
+                                  empty_for_any_stream(world_, world_.device(), tensor.shape(), tensor.dtype()));
+        meta = tensor;
+      }
+      tensor = storage;
+    } else if (is_target_ && state->overlaps_itself) {
+      return self_overlap_error(*state);
+    }
+    if (!inventory_.device) inventory_.device = tensor.device();
+    if (inventory_.device == tensor.device()) return tensor;
+    return absl::InvalidArgumentError(absl::StrCat("it is on ", to_string(tensor.device()), " and an earlier one on ",
+                                                   to_string(*inventory_.device),
+                                                   ". Make a Transfer for each device."));
+  }
+
+  void add_piece(Piece piece, Entry& entry) {
+    if (piece.tensor.numel() == 0 || (is_target_ && !target_keys_.insert(key_of(piece)).second)) return;
+    entry.pieces.push_back(static_cast<int>(inventory_.pieces.size()));
+    inventory_.pieces.push_back(std::move(piece));
+  }
+
+  // A target may share memory only with its own source, and only where it would receive what is already there.
+  absl::Status check_apart() const {
+    struct Use {
+      const Entry* entry;
+      const Piece* piece;
+      const TensorState* state;
+      bool writes;
+    };
+    std::vector<Use> uses;
+    for (const bool writes : {false, true}) {
+      for (const Entry& entry : writes ? inventory_.targets : inventory_.sources) {
+        for (const int index : entry.pieces) {
+          const Piece& piece = inventory_.pieces[index];
+          uses.push_back({&entry, &piece, TensorAccess::state(piece.tensor), writes});
+        }
+      }
+    }
+    std::sort(uses.begin(), uses.end(), [](Use a, Use b) { return std::less()(a.state->data, b.state->data); });
+    for (auto a = uses.begin(); a != uses.end(); ++a) {
+      for (auto b = a + 1; b != uses.end() && b->state->data < a->state->data + a->state->span_bytes; ++b) {
+        if (!(a->writes || b->writes) || !overlap(*a->state, *b->state)) continue;
+        const Use& reader = a->writes ? *b : *a;
+        const Use& writer = a->writes ? *a : *b;
+        const bool same_values =
+            !reader.writes && reader.entry->term.folds.empty() && reader.entry->tied_to == tied_to(writer.entry->name);
+        if (same_values && coincide(*a->piece, *b->piece)) continue;
+        return absl::InvalidArgumentError(absl::StrCat("target \"", writer.entry->name, "\" shares memory with ",
+                                                       reader.writes ? "target \"" : "source \"", reader.entry->name,
+                                                       "\". Give it storage of its own."));
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  std::optional<std::string> tied_to(const std::string& name) const {
+    const auto found = std::partition_point(inventory_.sources.begin(), inventory_.sources.end(),
+                                            [&](const Entry& entry) { return entry.name < name; });
+    return found != inventory_.sources.end() && found->name == name ? std::optional(found->tied_to) : std::nullopt;
+  }
+
+  const World& world_;
+  Inventory inventory_;
+  bool is_target_ = false;  // Of the entry being added.
+  std::set<PieceKey> target_keys_;
+  std::map<std::tuple<std::vector<PieceKey>, Shape, uint64_t>, std::string> first_names_;
+};
+
+}  // namespace
+
+absl::StatusOr<Inventory> Inventory::take(const World& world, const StateDict& from, const StateDict& to) {
+  return Stocktaker(world).take(from, to);
+}
+
+void Inventory::commit() const {
+  for (const auto& [state, pair] : new_storage) *TensorAccess::state(pair.first) = *TensorAccess::state(pair.second);
+}
+
+}  // namespace meshcomm::internal
