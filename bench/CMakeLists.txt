@@ -15,6 +15,11 @@ foreach(name broadcast_perf all_gather_perf gpu_perf)
   install(TARGETS ${name})
 endforeach()
 
+add_executable(reshard_perf reshard_perf.cc reshard/model.cc reshard/overheads.cc)
+target_include_directories(reshard_perf PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(reshard_perf PRIVATE meshcomm::meshcomm absl::str_format CLI11::CLI11)
+install(TARGETS reshard_perf)
+
 # What bench/compare runs.
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI QUIET COMPONENTS CXX)
