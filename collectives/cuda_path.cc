@@ -156,7 +156,7 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
     MESHCOMM_RETURN_IF_ERROR(order_.follow(stream));
 
     // Even a call that fails may have left work on the stream.
-    const absl::Status status = launch(batch, stream, queued);
+    absl::Status status = launch(batch, stream, queued);
     if (!queued.event) {
       MESHCOMM_ASSIGN_OR_RETURN(queued.event, gpu_.record(handle));
     }
