@@ -76,6 +76,18 @@ TEST_CASE("started work runs beside the caller's stream until wait_on joins them
   });
 }
 
+TEST_CASE("a call packs its input only after the group's last call has unpacked it", "[hardware]") {
+  on_ranks(gpu_job(2), [](const World& world) {
+    const Tensor tensor = strided(world, 4, 1);
+    const CallOptions on{new_stream(world)};
+    for (int round = 0; round < 3; ++round) {
+      EXPECT_OK(world.group().start({op::AllReduce{tensor, tensor}}));
+      EXPECT_OK(world.group().all_reduce(tensor, ReduceOp::sum, on));
+    }
+    EXPECT_EQ(values_on(on.stream, tensor), Ints(4, 64));
+  });
+}
+
 TEST_CASE("a call may name the per-thread default stream", "[hardware]") {
   on_ranks(gpu_job(2), [](const World& world) {
     const Tensor tensor = strided(world, 4, 1);
