@@ -1,5 +1,6 @@
 meshcomm_sources(SOURCES
   arena.cc
+  distance.cc
   endpoint.cc
   mapped_collectives.cc
   piped_collectives.cc
@@ -7,3 +8,7 @@ meshcomm_sources(SOURCES
   shared_memory.cc
   shm_communicator.cc
   tuning.cc)
+# Without it, x86 compilers turn a prefetch for writing into one for reading.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  set_property(SOURCE piped_collectives.cc TARGET_DIRECTORY meshcomm APPEND PROPERTY COMPILE_OPTIONS -mprfchw)
+endif()

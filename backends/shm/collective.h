@@ -38,6 +38,7 @@ struct Collective {
   Division in, out;
   int64_t largest = 0;     // Of any piece on any member, so all agree on it.
   bool streaming = false;  // Outputs bypass the cache.
+  bool far = false;        // Slots do.
 };
 
 }  // namespace meshcomm::internal::shm

@@ -88,11 +88,9 @@ class Endpoint {
 
   template <class Ready>
   bool spin_until(Ready& ready) const {
-    // A pause is long beside a cache line's trip between near cores.
-    constexpr int kEagerSpins = 256;
     for (int spins = 0; !ready(); ++spins) {
       if (spins == spins_) return false;
-      if (spins >= kEagerSpins) hwy::Pause();
+      hwy::Pause();
     }
     return true;
   }

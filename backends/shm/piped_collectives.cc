@@ -38,6 +38,7 @@ absl::Status PipedCollectives::pipeline(const Cut& cut, bool writes, bool reads,
       steps_.publish(first + index);
     }
     if (index < lead) continue;
+    if (cut.steps == 1) steps_.prepare_to_write(first + 1, cut.slot_bytes);
     if (reads) MESHCOMM_RETURN_IF_ERROR(read((index - lead) * cut.chunk, first + index - lead));
     steps_.consume_below(first + index - lead + 1);
   }
@@ -73,10 +74,10 @@ absl::Status PipedCollectives::broadcast(const Collective& call) {
   return pipeline(
       whole, is_root, !is_root,
       [&](int64_t at, std::byte* slot) {
-        copy_bytes(slot, call.op->in + at, chunk_at(at, whole.chunk, call.own_bytes));
+        copy_bytes(slot, call.op->in + at, chunk_at(at, whole.chunk, call.own_bytes), call.far);
       },
       [&](int64_t at, uint64_t step) {
-        MESHCOMM_RETURN_IF_ERROR(steps_.await(call.root, step));
+        MESHCOMM_RETURN_IF_ERROR(steps_.await(call.root, step, whole.slot_bytes));
         copy_bytes(call.op->out + at, steps_.slot(call.root, step).payload(whole.slot_bytes),
                    chunk_at(at, whole.chunk, call.own_bytes), call.streaming);
         return absl::OkStatus();
@@ -95,13 +96,13 @@ absl::Status PipedCollectives::gather(const Collective& call) {
   return pipeline(
       whole, to_all || rank != call.root, to_all || rank == call.root,
       [&](int64_t at, std::byte* slot) {
-        if (at < call.own_bytes) copy_bytes(slot, op.in + at, chunk_at(at, whole.chunk, call.own_bytes));
+        if (at < call.own_bytes) copy_bytes(slot, op.in + at, chunk_at(at, whole.chunk, call.own_bytes), call.far);
       },
       [&](int64_t at, uint64_t step) {
         if (at < call.own_bytes) keep(rank, at, op.in + at);
         for (int distance = 1; distance < endpoint_.size(); ++distance) {
           const int peer = endpoint_.after(distance);
-          MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step));
+          MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step, whole.slot_bytes));
           keep(peer, at, steps_.slot(peer, step).payload(whole.slot_bytes));
         }
         return absl::OkStatus();
@@ -113,7 +114,7 @@ void PipedCollectives::write_for_each(const Collective& call, const Cut& cut, in
     const int peer = endpoint_.after(distance);
     const int64_t bytes = chunk_at(at, cut.chunk, call.in.bytes(peer));
     if (bytes > 0)
-      copy_bytes(slot + place(cut, endpoint_.rank(), peer), call.op->in + call.in.offset(peer) + at, bytes);
+      copy_bytes(slot + place(cut, endpoint_.rank(), peer), call.op->in + call.in.offset(peer) + at, bytes, call.far);
   }
 }
 
@@ -179,9 +180,11 @@ absl::Status PipedCollectives::reduce_in_one_phase(const Collective& call) {
   const bool is_root = endpoint_.rank() == call.root;
   return pipeline(
       whole, to_all || !is_root, to_all || is_root,
-      [&](int64_t at, std::byte* slot) { copy_bytes(slot, op.in + at, chunk_at(at, whole.chunk, call.own_bytes)); },
+      [&](int64_t at, std::byte* slot) {
+        copy_bytes(slot, op.in + at, chunk_at(at, whole.chunk, call.own_bytes), call.far);
+      },
       [&](int64_t at, uint64_t step) {
-        MESHCOMM_RETURN_IF_ERROR(steps_.await_all(step));
+        MESHCOMM_RETURN_IF_ERROR(steps_.await_all(step, whole.slot_bytes));
         reduce_step(op, whole, false, step, op.in + at, {op.out + at}, chunk_at(at, whole.chunk, call.own_bytes));
         return absl::OkStatus();
       });
@@ -206,7 +209,8 @@ absl::Status PipedCollectives::reduce_in_two_phases(const Collective& call) {
     for (int distance = 1; distance < size; ++distance) {
       const int peer = endpoint_.after(distance);
       const int64_t at = start_of(round, peer);
-      copy_bytes(steps_.own_slot(step).payload(each.slot_bytes) + place(each, rank, peer), op.in + at, bytes_at(at));
+      copy_bytes(steps_.own_slot(step).payload(each.slot_bytes) + place(each, rank, peer), op.in + at, bytes_at(at),
+                 call.far);
     }
     steps_.publish(step);
     return absl::OkStatus();

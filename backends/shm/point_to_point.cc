@@ -88,6 +88,7 @@ void PointToPoint::advance_send(Message& message) {
     if (source == kUnmapped && lane.target == kUnmapped) {
       if (slot_holder_ != nullptr) return;
       slot_holder_ = &message;
+      if (Distance::is_due(side.piped++)) side.distance.measure(endpoint_.port(message.peer).trail);
       message.phase = Phase::piping;
       return;
     }
@@ -99,7 +100,8 @@ void PointToPoint::advance_send(Message& message) {
   } else if (message.phase == Phase::piping) {
     if (side.chunks >= lane.chunks_read.load(std::memory_order_acquire) + kSlots) return;
     const int64_t bytes = std::min(chunk_bytes(message.bytes), message.bytes - message.moved);
-    copy_bytes(endpoint_.own_port().send_slots[side.chunks % kSlots], op.in + message.moved, bytes);
+    copy_bytes(endpoint_.own_port().send_slots[side.chunks % kSlots], op.in + message.moved, bytes,
+               side.distance.is_far());
     lane.chunks_written.store(++side.chunks, std::memory_order_release);
     message.moved += bytes;
     if (message.moved == message.bytes) message.phase = Phase::awaiting_peer;
@@ -128,9 +130,11 @@ void PointToPoint::advance_recv(Message& message) {
       message.phase = Phase::done;
     } else {
       const int64_t target = endpoint_.offset_of(op.out);
+      message.phase = envelope.source == kUnmapped && target == kUnmapped ? Phase::piping : Phase::awaiting_peer;
+      if (message.phase == Phase::piping && Distance::is_due(side.piped++))
+        side.distance.lay_trail(endpoint_.own_port().trail);
       lane.target = target;
       lane.answered.store(number, std::memory_order_release);
-      message.phase = envelope.source == kUnmapped && target == kUnmapped ? Phase::piping : Phase::awaiting_peer;
       if (envelope.source == kUnmapped) return;
       endpoint_.wake(message.peer);
       const int64_t at = senders_part(envelope.source, target, message.bytes);

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "meshcomm/backends/shm/distance.h"
 #include "meshcomm/backends/shm/endpoint.h"
 
 namespace meshcomm::internal::shm {
@@ -29,7 +30,9 @@ class PointToPoint {
   // This member's side of one lane.
   struct Side {
     uint64_t messages = 0, chunks = 0;  // Completed.
+    uint64_t piped = 0;                 // Messages that went through the send slots.
     int last_in_batch = kNone;
+    Distance distance;
   };
 
   enum class Phase { start, awaiting_answer, piping, awaiting_peer, done };

@@ -34,6 +34,14 @@ struct alignas(kApart) Slot {
   std::byte* payload(int64_t bytes) { return bytes <= int64_t{sizeof(beside_stamp)} ? beside_stamp : aligned; }
 };
 
+// See Distance.
+struct Trail {
+  static constexpr int kStops = 32;
+  struct alignas(kApart) {
+    std::atomic<uint32_t> next;
+  } stops[kStops];
+};
+
 enum class PortState : uint32_t { open, retired, failed };
 
 struct Port {
@@ -48,6 +56,7 @@ struct Port {
   alignas(kApart) std::atomic<uint64_t> calls;
   std::atomic<uint64_t> fingerprints[kRememberedCalls];
 
+  Trail trail;
   Slot slots[kSlots];
   alignas(kApart) std::byte send_slots[kSlots][kSlotBytes];  // Lent to one send at a time.
 };

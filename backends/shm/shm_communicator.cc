@@ -1,6 +1,7 @@
 #include "meshcomm/backends/shm/shm_communicator.h"
 
 #include "absl/strings/str_cat.h"
+#include "meshcomm/backends/shm/distance.h"
 #include "meshcomm/backends/shm/mapped_collectives.h"
 #include "meshcomm/backends/shm/piped_collectives.h"
 #include "meshcomm/backends/shm/point_to_point.h"
@@ -61,18 +62,23 @@ class ShmCommunicator final : public Communicator {
     call_.in.assign(op, op.in_counts);
     call_.out.assign(op, op.out_counts);
     call_.largest = std::max(call_.in.largest(), call_.out.largest());
-    call_.streaming = false;
+    call_.streaming = call_.far = false;
 
     const bool counts_are_private = op.kind == OpKind::all_to_all && !op.in_counts.empty();
     if (counts_are_private) {
       MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers_and_counts(call_));
     }
     if (call_.largest < kMappedFromBytes) return piped_.run(call_);
-    if (!counts_are_private) {
-      MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers(call_));
-    }
+    const bool measures = !counts_are_private && Distance::is_due(piped_calls_);
+    if (measures) distance_.lay_trail(endpoint_.own_port().trail);
+    if (!counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers(call_));
     call_.streaming = outgrows_cache(footprint(op.kind));
-    return mapped_.can_run(call_) ? mapped_.run(call_) : piped_.run(call_);
+    if (mapped_.can_run(call_)) return mapped_.run(call_);
+
+    ++piped_calls_;
+    if (measures) distance_.measure(endpoint_.port(endpoint_.after(endpoint_.size() / 2)).trail);
+    call_.far = distance_.is_far();
+    return piped_.run(call_);
   }
 
   // About how much memory the call goes through, over all members.
@@ -101,6 +107,8 @@ class ShmCommunicator final : public Communicator {
   MappedCollectives mapped_{endpoint_, steps_};
   PointToPoint point_to_point_{endpoint_};
   Collective call_;
+  Distance distance_;
+  uint64_t piped_calls_ = 0;  // Large ones.
 };
 
 }  // namespace

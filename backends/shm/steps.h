@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "meshcomm/backends/shm/endpoint.h"
+#include "meshcomm/backends/shm/tuning.h"
 #include "meshcomm/core/status_macros.h"
 
 namespace meshcomm::internal::shm {
@@ -34,24 +35,36 @@ class Steps {
   Slot& own_slot(uint64_t step) const { return slot(endpoint_.rank(), step); }
   Slot& slot(int member, uint64_t step) const { return endpoint_.port(member).slots[step % kSlots]; }
 
+  // Takes a slot's lines back from their last readers while there is time, since the next message is often as long.
+  void prepare_to_write(uint64_t step, int64_t bytes) const {
+    if (bytes <= kPolledUpToBytes || bytes > kSmallestChunkBytes) return;
+    for (int64_t at = 0; at < bytes; at += kLine) __builtin_prefetch(own_slot(step).aligned + at, 1);
+  }
+
   void publish(uint64_t step) {
     own_slot(step).stamp.store(fingerprint_ + step, std::memory_order_release);
     last_call_sent_ = endpoint_.collectives_entered();
     endpoint_.wake_peers();
   }
 
-  absl::Status await(int peer, uint64_t step) {
-    const std::atomic<uint64_t>& stamp = slot(peer, step).stamp;
+  // `payload_bytes`, if given, is how much will be read from the front of the slot.
+  absl::Status await(int peer, uint64_t step, int64_t payload_bytes = 0) {
+    const Slot& theirs = slot(peer, step);
     const uint64_t expected = fingerprint_ + step;
-    MESHCOMM_RETURN_IF_ERROR(endpoint_.await(peer, [&] { return stamp.load(std::memory_order_acquire) == expected; }));
+    const int64_t polled =
+        payload_bytes > int64_t{sizeof(Slot::beside_stamp)} && payload_bytes <= kPolledUpToBytes ? payload_bytes : 0;
+    MESHCOMM_RETURN_IF_ERROR(endpoint_.await(peer, [&] {
+      for (int64_t at = 0; at < polled; at += kLine) __builtin_prefetch(theirs.aligned + at);
+      return theirs.stamp.load(std::memory_order_acquire) == expected;
+    }));
     // It is in this call, so it is done with the earlier ones. Knowing that spares claim() a cache miss.
     consumed_by_[peer] = std::max(consumed_by_[peer], call_start_);
     return absl::OkStatus();
   }
 
-  absl::Status await_all(uint64_t step) {
+  absl::Status await_all(uint64_t step, int64_t payload_bytes = 0) {
     for (int distance = 1; distance < endpoint_.size(); ++distance) {
-      MESHCOMM_RETURN_IF_ERROR(await(endpoint_.after(distance), step));
+      MESHCOMM_RETURN_IF_ERROR(await(endpoint_.after(distance), step, payload_bytes));
     }
     return absl::OkStatus();
   }

@@ -9,6 +9,9 @@
 
 namespace meshcomm::internal::shm {
 
+// Up to here, a reader polls the payload along with its stamp, so that they make the trip together.
+inline constexpr int64_t kPolledUpToBytes = 4 * kLine;
+
 // From here on, copying once pays for the two extra steps that show the buffers and hand them back.
 inline constexpr int64_t kMappedFromBytes = 16 << 10;
 
@@ -20,7 +23,7 @@ inline constexpr int64_t kSmallestChunkBytes = 8 << 10;
 // A message is cut into several chunks, so that writer and reader copy at once, but not into tiny ones.
 constexpr int64_t chunk_bytes(int64_t bytes) {
   if (bytes <= kSmallestChunkBytes) return bytes;
-  return std::clamp(static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes) / 8)), kSmallestChunkBytes,
+  return std::clamp(static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes) / 4)), kSmallestChunkBytes,
                     kSlotBytes);
 }
 

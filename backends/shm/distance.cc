@@ -1,0 +1,45 @@
+#include "meshcomm/backends/shm/distance.h"
+
+#include <chrono>
+
+#include <utility>
+
+#include "meshcomm/core/hash.h"
+
+namespace meshcomm::internal::shm {
+namespace {
+
+constexpr int kHops = 6;
+// About one fetch from memory.
+constexpr double kFarNanoseconds = 85;
+
+double nanoseconds_to_follow(const Trail& trail) {
+  // The first stop is not timed, since it may also miss the TLB.
+  uint32_t stop = trail.stops[0].next.load(std::memory_order_acquire);
+  const auto began = std::chrono::steady_clock::now();
+  for (int hop = 0; hop < kHops; ++hop) stop = trail.stops[stop % Trail::kStops].next.load(std::memory_order_acquire);
+  return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - began).count();
+}
+
+}  // namespace
+
+// In a new order each time, which no prefetcher can learn.
+void Distance::lay_trail(Trail& own) {
+  uint32_t stop = 0;
+  uint64_t visited = 1;
+  for (int hop = 0; hop <= kHops; ++hop) {
+    uint32_t next = 0;
+    while ((visited >> next & 1) != 0) next = (random_ = mix(random_, 0)) % Trail::kStops;
+    visited |= uint64_t{1} << next;
+    own.stops[stop].next.store(next, std::memory_order_relaxed);
+    stop = next;
+  }
+}
+
+void Distance::measure(const Trail& theirs) {
+  const bool far = nanoseconds_to_follow(theirs) > kHops * kFarNanoseconds;
+  // An interrupt can spoil one sample.
+  if (far == std::exchange(last_was_far_, far)) far_ = far;
+}
+
+}  // namespace meshcomm::internal::shm

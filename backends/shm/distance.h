@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+
+#include "meshcomm/backends/shm/segment.h"
+
+namespace meshcomm::internal::shm {
+
+// Whether a peer's core is so far from this one that chunks should go to it through memory.
+//
+// An ordinary store to a slot first takes the line back from its last reader. Between cores that share a cache that
+// is cheap, and the chunk then never leaves the cache. Between others it costs more than a streaming store to memory.
+// Threads move, and so do a virtual machine's cores, so the distance is measured again and again: the peer writes a
+// trail of cache lines, each naming the next, and this member times how long it takes to follow.
+class Distance {
+ public:
+  // Measuring costs up to a microsecond, so only some of a run of large messages do it.
+  static constexpr bool is_due(uint64_t message) { return message % 32 < 2; }
+
+  void lay_trail(Trail& own);
+  // After the peer has laid `theirs`.
+  void measure(const Trail& theirs);
+
+  bool is_far() const { return far_; }
+
+ private:
+  uint64_t random_ = 0;
+
+  bool far_ = false, last_was_far_ = false;
+};
+
+}  // namespace meshcomm::internal::shm
