@@ -18,3 +18,7 @@ if(MESHCOMM_WITH_CUDA)
 else()
   meshcomm_sources(SOURCES no_cuda_path.cc)
 endif()
+# Pairing up scalar loads of what was just stored stalls the processor, which shows in a small call.
+set_property(SOURCE channel.cc op_checks.cc process_group.cc ../backends/shm/piped_collectives.cc
+                    ../backends/shm/shm_communicator.cc
+             TARGET_DIRECTORY meshcomm APPEND PROPERTY COMPILE_OPTIONS -fno-tree-slp-vectorize)

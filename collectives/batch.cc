@@ -1,8 +1,7 @@
 #include "meshcomm/collectives/batch.h"
 
-#include <numeric>
-
 #include "absl/strings/str_cat.h"
+#include "meshcomm/collectives/op_forms.h"
 #include "meshcomm/core/errors.h"
 #include "meshcomm/core/overlap.h"
 #include "meshcomm/core/shape_math.h"
@@ -25,30 +24,6 @@ BoxCopy local_copy(const TensorState& to, const TensorState& from) {
   if (to.data == from.data) return {};
   return plan_copy(to.data, Dims(to.strides).last(dims), from.data, Dims(from.strides).last(dims),
                    Dims(to.shape).last(dims), size_of(to.dtype));
-}
-
-// Three products side by side, where mix() would be three in a row. The chain mixes the result.
-uint64_t blend(uint64_t a, uint64_t b, uint64_t c) {
-  return a * 0x9e3779b97f4a7c15 + b * 0xbf58476d1ce4e5b9 + c * 0x94d049bb133111eb;
-}
-
-void fill_record(const OpView& op, const CheckedOp& checked, std::string_view label, CallRecord& record) {
-  record.kind = op.kind;
-  record.peer = checked.peer.value();
-  record.reduce = static_cast<uint8_t>(op.reduce);
-  record.uneven = !checked.in_counts.empty() || !checked.out_counts.empty();
-  const TensorState* const sample = checked.sample;
-  record.dtype = static_cast<uint8_t>(sample != nullptr ? sample->dtype : DType::uint8);
-  record.on_cuda = sample != nullptr && sample->device.is_cuda();
-  const size_t dims = sample != nullptr ? sample->shape.size() : 0;
-  record.dims = dims;
-  for (size_t dim = 0; dim < CallRecord::kDims; ++dim) record.shape[dim] = dim < dims ? sample->shape[dim] : 0;
-  record.label_bytes = 0;
-  if (label.empty()) return;
-  // Names of weights differ at their ends.
-  record.label_is_cut = label.size() > CallRecord::kLabelBytes;
-  record.label_bytes = label.copy(record.label, CallRecord::kLabelBytes,
-                                  record.label_is_cut ? label.size() - CallRecord::kLabelBytes : 0);
 }
 
 }  // namespace
@@ -105,22 +80,10 @@ absl::Status Batch::match_sends_to_self(absl::Span<const OpView> ops) {
 
 void Batch::fingerprint(absl::Span<const OpView> ops, std::string_view label, const Origin& origin, Chains& chains) {
   scratch_bytes_ = 0;
-  const uint64_t call_hash = label.empty() ? origin.fingerprint : mix(origin.fingerprint, hash_text(label));
   for (size_t index = 0; index < size_; ++index) {
     const OpView& op = ops[index];
     const CheckedOp& checked = checked_[index];
-    CallRecord& record = records_[index];
-    fill_record(op, checked, op.label.empty() ? label : op.label, record);
-    record.origin = origin.name;
-
-    // A send and its recv must hash alike, wherever the label was given.
-    const bool paired = is_point_to_point(op.kind);
-    const uint64_t facts = static_cast<uint64_t>(paired ? OpKind::send : op.kind) | uint64_t{record.dtype} << 8 |
-                           uint64_t{record.reduce} << 16 | uint64_t{record.on_cuda} << 24 |
-                           static_cast<uint64_t>(paired ? 0 : record.peer) << 32;
-    const uint64_t naming = op.label.empty() ? call_hash : mix(origin.fingerprint, hash_text(op.label));
-    chains.append(blend(naming, facts, checked.shape_hash), record);
-
+    write_record(op, checked, label, origin, chains, records_[index]);
     if (is_local(op.kind, checked)) continue;
     const int64_t in_bytes = staging_bytes(checked.in);
     scratch_bytes_ += in_bytes + (in_bytes > 0 && staged_in_place(checked) ? 0 : staging_bytes(checked.out));
@@ -141,8 +104,8 @@ void Batch::flatten(std::byte* scratch) {
       if (op.in != nullptr && op.out != nullptr) packs_.push_back(local_copy(*op.out, *op.in));
       continue;
     }
-    std::byte* in = op.in != nullptr && op.in->numel > 0 ? op.in->data : nullptr;
-    std::byte* out = op.out != nullptr && op.out->numel > 0 ? op.out->data : nullptr;
+    std::byte* in = buffer_of(op.in);
+    std::byte* out = buffer_of(op.out);
     if (const int64_t bytes = staging_bytes(op.in); bytes > 0) {
       in = std::exchange(scratch, scratch + bytes);
       packs_.push_back(plan_copy(in, row_major_strides(op.in->shape), op.in->data, op.in->strides, op.in->shape,
@@ -153,56 +116,7 @@ void Batch::flatten(std::byte* scratch) {
       unpacks_.push_back(plan_copy(op.out->data, op.out->strides, out, row_major_strides(op.out->shape), op.out->shape,
                                    size_of(op.out->dtype)));
     }
-    if (record.kind == OpKind::broadcast) in = out = in != nullptr ? in : out;
-    flat_[flat_size_++] = {record.kind,
-                           static_cast<DType>(record.dtype),
-                           static_cast<ReduceOp>(record.reduce),
-                           op.peer,
-                           in,
-                           out,
-                           op.count,
-                           op.in_counts,
-                           op.out_counts,
-                           record.fingerprint};
-  }
-}
-
-void count_traffic(absl::Span<const FlatOp> flat, GroupRank rank, int members, Traffic& traffic) {
-  for (const FlatOp& op : flat) {
-    const int64_t own = op.count * size_of(op.dtype);
-    const auto of_peers = [&](Dims counts) {
-      if (counts.empty()) return own * (members - 1);
-      return std::accumulate(counts.begin(), counts.end(), int64_t{0}) * size_of(op.dtype) - own;
-    };
-    const auto add = [&](int64_t sent, int64_t received) {
-      traffic.bytes_sent += sent;
-      traffic.bytes_received += received;
-    };
-    const bool is_root = op.peer == rank;
-    ++(is_point_to_point(op.kind) ? traffic.point_to_point : traffic.collectives);
-    switch (op.kind) {
-      case OpKind::broadcast:
-        is_root ? add(of_peers({}), 0) : add(0, own);
-        break;
-      case OpKind::all_reduce:
-        add(2 * of_peers({}) / members, 2 * of_peers({}) / members);
-        break;
-      case OpKind::reduce:
-      case OpKind::gather:
-        is_root ? add(0, of_peers(op.out_counts)) : add(own, 0);
-        break;
-      case OpKind::scatter:
-        is_root ? add(of_peers(op.in_counts), 0) : add(0, own);
-        break;
-      case OpKind::send:
-        add(own, 0);
-        break;
-      case OpKind::recv:
-        add(0, own);
-        break;
-      default:
-        add(of_peers(op.in_counts), of_peers(op.out_counts));
-    }
+    write_flat(record, op, in, out, flat_[flat_size_++]);
   }
 }
 

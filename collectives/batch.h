@@ -51,7 +51,4 @@ class Batch {
   std::vector<BoxCopy> packs_, unpacks_;
 };
 
-// Adds what a member's `flat` operations move.
-void count_traffic(absl::Span<const FlatOp> flat, GroupRank rank, int members, Traffic& traffic);
-
 }  // namespace meshcomm::internal

@@ -5,6 +5,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "meshcomm/collectives/op_forms.h"
 #include "meshcomm/core/errors.h"
 #include "meshcomm/core/work_state.h"
 
@@ -13,6 +14,10 @@ namespace {
 
 // A group keeps this much scratch between calls. More goes back to the arena, whose cache all groups share.
 constexpr int64_t kKeptScratchBytes = 64 << 20;
+
+bool has_valid_timeout(const CallOptions& options) {
+  return !options.timeout || *options.timeout > absl::ZeroDuration();
+}
 
 void view_all(absl::Span<const Op> ops, std::vector<OpView>& views) {
   views.clear();
@@ -79,17 +84,35 @@ absl::Status Channel::busy_error() const {
       absl::StrCat("another thread is in a call on ", roster_.describe(), ". Give each thread a group of its own."));
 }
 
-absl::Status Channel::show(absl::Status status) {
-  if (!status.ok()) health_.seen()->store(true);
-  return status;
+inline bool Channel::can_run_directly(const OpView& op, const CallOptions& options) {
+  if (world_.closed || health_.failed() || spans_hosts_ || !host_communicator_ || !progress_.idle()) return false;
+  if (!has_valid_timeout(options) || !check_op(op, roster_, direct_).ok()) return false;
+  const auto is_flat = [](const TensorState* tensor) {
+    return tensor == nullptr || (tensor->contiguous && tensor->device.is_cpu());
+  };
+  return is_flat(direct_.in) && is_flat(direct_.out) && !(is_point_to_point(op.kind) && direct_.peer == roster_.rank());
 }
 
-absl::Status Channel::run(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source) {
+absl::Status Channel::run(const OpView& op, const CallOptions& options, const CallSource& source) {
   const Turn turn(*this);
-  return turn.granted() ? run_in_turn(ops, options, source) : busy_error();
+  if (!turn.granted()) return busy_error();
+  if (!can_run_directly(op, options)) return run_in_turn({&op, 1}, options, source);
+
+  CallRecord record;
+  write_record(op, direct_, options.label, source.origin, chains_, record);
+  FlatOp flat;
+  write_flat(record, direct_, buffer_of(direct_.in), buffer_of(direct_.out), flat);
+  traffic_.add(flat);
+  const CallContext call{options.timeout ? *options.timeout : world_.timeout};
+  recorder_.note(record);
+  executing_.store(true, std::memory_order_relaxed);
+  absl::Status status = host_communicator_->run({&flat, 1}, call);
+  executing_.store(false, std::memory_order_relaxed);
+  return show(std::move(status));
 }
 
 absl::Status Channel::run(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source) {
+  if (ops.size() == 1) return run(view_of(ops[0]), options, source);
   const Turn turn(*this);
   if (!turn.granted()) return busy_error();
   view_all(ops, views_);
@@ -147,7 +170,7 @@ absl::Status Channel::admit(absl::Span<const OpView> ops, const CallOptions& opt
 
 absl::Status Channel::check(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source,
                             Batch& batch) const {
-  if (options.timeout && *options.timeout <= absl::ZeroDuration()) {
+  if (!has_valid_timeout(options)) {
     return absl::InvalidArgumentError("the timeout must be above zero.");
   }
   MESHCOMM_RETURN_IF_ERROR(batch.check(ops, roster_));
@@ -214,7 +237,7 @@ absl::Status Channel::execute_on_cpu(Batch& batch, absl::Duration timeout) {
   for (const BoxCopy& pack : batch.packs()) copy_on_cpu(pack);
   if (!batch.flat().empty()) MESHCOMM_RETURN_IF_ERROR(host_communicator_->run(batch.flat(), {timeout}));
   for (const BoxCopy& unpack : batch.unpacks()) copy_on_cpu(unpack);
-  count_traffic(batch.flat(), roster_.rank(), roster_.size(), traffic_);
+  for (const FlatOp& op : batch.flat()) traffic_.add(op);
   return absl::OkStatus();
 }
 
@@ -222,13 +245,13 @@ absl::Status Channel::queue_on_gpu(Batch& batch, const CallOptions& options, Wor
   if (!progress_.idle()) progress_.drain();
   for (const CallRecord& record : batch.records()) recorder_.note(record);
   MESHCOMM_RETURN_IF_ERROR(show(cuda_path_->queue(batch, options, started)));
-  count_traffic(batch.flat(), roster_.rank(), roster_.size(), traffic_);
+  for (const FlatOp& op : batch.flat()) traffic_.add(op);
   return absl::OkStatus();
 }
 
 Traffic Channel::traffic() {
   progress_.drain();
-  return traffic_;
+  return traffic_.total();
 }
 
 bool Channel::try_retire() {

@@ -8,6 +8,7 @@
 #include "meshcomm/collectives/cuda_path.h"
 #include "meshcomm/collectives/group_health.h"
 #include "meshcomm/collectives/progress_thread.h"
+#include "meshcomm/collectives/traffic_meter.h"
 
 namespace meshcomm::internal {
 
@@ -39,14 +40,17 @@ class Channel : public std::enable_shared_from_this<Channel> {
   absl::Status connect_gpus();
   CudaPath* cuda_path();  // Null until then.
 
-  absl::Status run(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source = {});
+  absl::Status run(const OpView& op, const CallOptions& options, const CallSource& source);
   absl::Status run(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source);
   absl::StatusOr<Work> start(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source);
   absl::StatusOr<Work> start_task(std::function<absl::Status()> task);
   void note_refusal();
 
   // Returns `status`, noting that the user now knows of the group's failure if that is what it is.
-  absl::Status show(absl::Status status);
+  absl::Status show(absl::Status status) {
+    if (!status.ok()) health_.seen()->store(true);
+    return status;
+  }
 
   bool is_executing() const { return executing_.load(std::memory_order_relaxed); }
   Traffic traffic();
@@ -61,6 +65,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
  private:
   class Turn;
 
+  // For a call that needs nothing but its checks: one operation on gapless CPU tensors, on a group in good order.
+  bool can_run_directly(const OpView& op, const CallOptions& options);
   absl::Status run_in_turn(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source);
   // Checks and fingerprints a call, or refuses it.
   absl::Status admit(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source, Batch& batch);
@@ -86,6 +92,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   // For the thread whose turn it is.
   std::atomic<bool> in_call_ = false;
   Chains chains_;
+  CheckedOp direct_;
   std::vector<OpView> views_;
   Batch batch_;
 
@@ -93,7 +100,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   std::atomic<bool> executing_ = true;
   std::shared_ptr<void> scratch_;
   int64_t scratch_bytes_ = 0;
-  Traffic traffic_;
+  TrafficMeter traffic_{roster_.rank(), roster_.size()};
 
   std::unique_ptr<CudaPath> cuda_path_;  // Set under opening_. The watchdog uses the fields above until it goes.
   ProgressThread progress_;              // Last, so that its tasks end first.

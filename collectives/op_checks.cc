@@ -48,7 +48,7 @@ int64_t row_numel(const TensorState& tensor) {
   return state->device.is_meta() ? no_storage_error(*tensor) : absl::OkStatus();
 }
 
-absl::Status take_tensors(const OpView& op, bool is_root, CheckedOp& checked) {
+[[gnu::always_inline]] inline absl::Status take_tensors(const OpView& op, bool is_root, CheckedOp& checked) {
   const OpKind kind = op.kind;
   const bool only_root_reads = kind == OpKind::broadcast || kind == OpKind::scatter;
   const bool only_root_writes = kind == OpKind::reduce || kind == OpKind::gather;
@@ -72,7 +72,7 @@ absl::Status overlap_error() {
       "this rank's own piece of the larger one. An all_to_all is never in place.");
 }
 
-absl::Status check_rows(Dims rows, const char* name, int members, const TensorState* whole) {
+[[gnu::noinline]] absl::Status check_rows(Dims rows, const char* name, int members, const TensorState* whole) {
   if (std::ssize(rows) != members) {
     return refuse("`", name, "` has ", rows.size(), " entries, for a group of ", members, ".");
   }

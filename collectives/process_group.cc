@@ -19,7 +19,7 @@ absl::Status no_group() { return internal::empty_handle_error("ProcessGroup"); }
 
 absl::Status run_one(const std::shared_ptr<Channel>& channel, const OpView& op, const CallOptions& options,
                      const internal::CallSource& source = kFromUser) {
-  return channel ? channel->run({&op, 1}, options, source) : no_group();
+  return channel ? channel->run(op, options, source) : no_group();
 }
 
 }  // namespace

@@ -31,7 +31,7 @@ class Roster {
     return found == positions_.end() ? std::nullopt : std::optional(found->second);
   }
   // Why find() gave nothing. `role` is what the rank was given as, such as "root".
-  absl::Status not_a_member(Rank rank, const char* role) const;
+  [[gnu::cold]] absl::Status not_a_member(Rank rank, const char* role) const;
 
   std::string describe() const;  // mesh dim "tp" (global ranks 4,5,6,7)
 

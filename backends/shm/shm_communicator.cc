@@ -65,6 +65,11 @@ class ShmCommunicator final : public Communicator {
     call_.streaming = call_.far = false;
 
     const bool counts_are_private = op.kind == OpKind::all_to_all && !op.in_counts.empty();
+    return call_.largest < kMappedFromBytes && !counts_are_private ? piped_.run(call_)
+                                                                   : run_after_showing_buffers(counts_are_private);
+  }
+
+  [[gnu::noinline]] absl::Status run_after_showing_buffers(bool counts_are_private) {
     if (counts_are_private) {
       MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers_and_counts(call_));
     }
@@ -72,7 +77,7 @@ class ShmCommunicator final : public Communicator {
     const bool measures = !counts_are_private && Distance::is_due(piped_calls_);
     if (measures) distance_.lay_trail(endpoint_.own_port().trail);
     if (!counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers(call_));
-    call_.streaming = outgrows_cache(footprint(op.kind));
+    call_.streaming = outgrows_cache(footprint(call_.op->kind));
     if (mapped_.can_run(call_)) return mapped_.run(call_);
 
     ++piped_calls_;
