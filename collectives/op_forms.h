@@ -20,7 +20,8 @@ inline void write_label(std::string_view label, CallRecord& record) {
                                                 const Origin& origin, Chains& chains, CallRecord& record) {
   const TensorState* const sample = checked.sample;
   record.origin = origin.name;
-  record.peer = checked.peer.value();
+  const uint32_t peer = checked.peer.value();
+ record.peer = static_cast<int32_t>(peer);
   record.kind = op.kind;
   record.dtype = static_cast<uint8_t>(sample != nullptr ? sample->dtype : DType::uint8);
   record.reduce = static_cast<uint8_t>(op.reduce);
@@ -35,7 +36,7 @@ inline void write_label(std::string_view label, CallRecord& record) {
   const bool paired = is_point_to_point(op.kind);
   const uint64_t facts = static_cast<uint64_t>(paired ? OpKind::send : op.kind) | uint64_t{record.dtype} << 8 |
                          uint64_t{record.reduce} << 16 | uint64_t{record.on_cuda} << 24 |
-                         static_cast<uint64_t>(paired ? 0 : record.peer) << 32;
+                         uint64_t{peer} * !paired << 32;
   uint64_t naming = origin.fingerprint;
   if (!op.label.empty()) label = op.label;
   if (!label.empty()) {

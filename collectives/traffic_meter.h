@@ -21,7 +21,8 @@ class TrafficMeter {
     };
     ++tally.operations;
     tally.own += own;
-    tally.all_in += of_all(op.in_counts);
+    if (op.kind == OpKind::all_reduce) tally.reduced += 2 * own * (members_ - 1) / members_;
+ tally.all_in += of_all(op.in_counts);
     tally.all_out += of_all(op.out_counts);
   }
 
@@ -46,13 +47,14 @@ class TrafficMeter {
   struct Tally {
     int64_t operations = 0;
     int64_t own = 0, all_in = 0, all_out = 0;  // Bytes in this member's piece, and in all members' pieces.
+ int64_t reduced = 0;  // What an all_reduce moves each way: a reduce_scatter and an all_gather.
   };
 
   std::pair<int64_t, int64_t> moved(OpKind kind, bool is_root, const Tally& tally) const {
     const int64_t to_peers = tally.all_in - tally.own;
     const int64_t from_peers = tally.all_out - tally.own;
     const bool spreads = kind == OpKind::broadcast || kind == OpKind::scatter;
-    if (kind == OpKind::all_reduce) return {2 * to_peers / members_, 2 * from_peers / members_};
+    if (kind == OpKind::all_reduce) return {tally.reduced, tally.reduced};
     if (has_root(kind) && is_root) return {spreads ? to_peers : 0, spreads ? 0 : from_peers};
     if (spreads || kind == OpKind::recv) return {0, tally.own};
     if (has_root(kind) || kind == OpKind::send) return {tally.own, 0};
