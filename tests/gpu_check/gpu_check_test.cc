@@ -78,6 +78,7 @@ TEST_CASE("A packed folder stands alone, and its report never claims more than w
   check_run({"--only", "all_gather_perf", "--simulate"}, 0,
             {"SIMULATED, PASSED: 2 passed", "no GPU took part", "raw NCCL"});
   check_run({"--only", "captured and replayed", "--simulate"}, 0, {"SIMULATED, PASSED: 2 passed", "test nccl: "});
+  check_run({"--only", "on 64 ranks", "--simulate"}, 0, {": 1 passed", "left out: too many ranks"});
   check_run({"--only", "memcheck", "--simulate"}, 3, {"INCOMPLETE", "not run: it needs a real GPU"});
   fs::remove(packed / "bin" / "gpu_perf");
   check_run({"--only", "bench pack", "--simulate"}, 1, {"SIMULATED, FAILED: 1 passed, 1 failed"});
