@@ -44,8 +44,8 @@ struct Operation {
 
 size_t new_lane(int device);
 
-// Queues `operation` after `clock`, and moves `clock` past it. `keep` is held until it has run.
-void submit(size_t lane, Clock& clock, const std::shared_ptr<const Operation>& operation, bool is_replay = false,
+// Queues `operation` on lane `index` after `clock`, and moves `clock` past it. `keep` is held until it has run.
+void submit(size_t index, Clock& clock, const std::shared_ptr<const Operation>& operation, bool is_replay = false,
             std::shared_ptr<const void> keep = {});
 
 // A violation if work that the host has not seen end conflicts with `access`.
