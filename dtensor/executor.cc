@@ -39,7 +39,7 @@ class RecentlyUsed {
   uint64_t uses_ = 0;
 };
 
-// What a mesh and its slices remember between calls. Different slices may be in use on different threads.
+// What a mesh and its slices remember between calls.
 struct Memory {
   static Memory& of(const DeviceMesh& mesh) {
     MeshState::Attachment& attachment = *MeshState::of(mesh)->attachment;
