@@ -74,7 +74,7 @@ class Execution {
 
   absl::Status run() {
     if (source_ == nullptr && target_ == nullptr) return absl::OkStatus();
-    choose_device();
+    device_ = choose_device();
     absl::Status status = prepare_tensors();
     const std::shared_ptr<LoweredRoute> route = find_route();
     Tensor scratch;
@@ -99,16 +99,10 @@ class Execution {
   const Tensor& source_tensor() const { return TensorAccess::state(moved_source_) ? moved_source_ : move_.from.local; }
   bool within_one_mesh() const { return fingerprint_of(move_.from.mesh) == fingerprint_of(move_.to.mesh); }
 
-  void choose_device() {
-    if (target_ && !target_->device.is_meta()) {
-      device_ = target_->device;
-    } else if (move_.is_new && source_ && !source_->device.is_meta() && move_.from.layout.grid() == mesh_.grid) {
-      device_ = source_->device;
-    } else if (!move_.is_new && !target_ && !source_->device.is_meta()) {
-      device_ = source_->device;
-    } else {
-      device_ = mesh_.world.device();
-    }
+  Device choose_device() const {
+    if (target_ && !target_->device.is_meta()) return target_->device;
+    const bool follows_source = move_.is_new ? move_.from.layout.grid() == mesh_.grid : target_ == nullptr;
+    return follows_source && !source_->device.is_meta() ? source_->device : mesh_.world.device();
   }
 
   absl::Status prepare_tensors() {

@@ -89,9 +89,9 @@ int Grid::index(int position, const MeshDims& dims) const {
 
 int Grid::offset(int index, const MeshDims& dims) const {
   int offset = 0;
-  for (auto dim = dims.rbegin(); dim != dims.rend(); ++dim) {
-    offset += index % size(*dim) * stride(*dim);
-    index /= size(*dim);
+  for (size_t at = dims.size(); at-- > 0;) {
+    offset += index % size(dims[at]) * stride(dims[at]);
+    index /= size(dims[at]);
   }
   return offset;
 }
