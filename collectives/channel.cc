@@ -19,6 +19,10 @@ bool has_valid_timeout(const CallOptions& options) {
   return !options.timeout || *options.timeout > absl::ZeroDuration();
 }
 
+bool any_collective(absl::Span<const Op> ops) {
+  return std::any_of(ops.begin(), ops.end(), [](const Op& op) { return !is_point_to_point(view_of(op).kind); });
+}
+
 void view_all(absl::Span<const Op> ops, std::vector<OpView>& views) {
   views.clear();
   for (const Op& op : ops) views.push_back(view_of(op));
@@ -79,14 +83,15 @@ void Channel::end_waits() {
   if (host_communicator_) host_communicator_->abort();
 }
 
-absl::Status Channel::busy_error() const {
+absl::Status Channel::refuse_as_busy(bool has_collective) {
+  if (has_collective) ++unnoted_refusals_;
   return absl::FailedPreconditionError(
       absl::StrCat("another thread is in a call on ", roster_.describe(), ". Give each thread a group of its own."));
 }
 
 inline bool Channel::can_run_directly(const OpView& op, const CallOptions& options) {
   if (world_.closed || health_.failed() || spans_hosts_ || !host_communicator_ || !progress_.idle()) return false;
-  if (!has_valid_timeout(options) || !check_op(op, roster_, direct_).ok()) return false;
+  if (unnoted_refusals_ != 0 || !has_valid_timeout(options) || !check_op(op, roster_, direct_).ok()) return false;
   const auto is_flat = [](const TensorState* tensor) {
     return tensor == nullptr || (tensor->contiguous && tensor->device.is_cpu());
   };
@@ -95,7 +100,7 @@ inline bool Channel::can_run_directly(const OpView& op, const CallOptions& optio
 
 absl::Status Channel::run(const OpView& op, const CallOptions& options, const CallSource& source) {
   const Turn turn(*this);
-  if (!turn.granted()) return busy_error();
+  if (!turn.granted()) return refuse_as_busy(!is_point_to_point(op.kind));
   if (!can_run_directly(op, options)) return run_in_turn({&op, 1}, options, source);
 
   CallRecord record;
@@ -114,21 +119,21 @@ absl::Status Channel::run(const OpView& op, const CallOptions& options, const Ca
 absl::Status Channel::run(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source) {
   if (ops.size() == 1) return run(view_of(ops[0]), options, source);
   const Turn turn(*this);
-  if (!turn.granted()) return busy_error();
+  if (!turn.granted()) return refuse_as_busy(any_collective(ops));
   view_all(ops, views_);
   return run_in_turn(views_, options, source);
 }
 
 absl::Status Channel::run_in_turn(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source) {
   MESHCOMM_RETURN_IF_ERROR(admit(ops, options, source, batch_));
-  if (!progress_.idle()) progress_.drain();
   if (batch_.device().is_cuda()) return queue_on_gpu(batch_, options, nullptr);
+  MESHCOMM_RETURN_IF_ERROR(await_started_work(options));
   return show(execute_on_cpu(batch_, options.timeout.value_or(world_.timeout)));
 }
 
 absl::StatusOr<Work> Channel::start(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source) {
   const Turn turn(*this);
-  if (!turn.granted()) return busy_error();
+  if (!turn.granted()) return refuse_as_busy(any_collective(ops));
   struct Started {
     std::vector<Op> ops;  // Keeps the tensors alive.
     Batch batch;
@@ -161,6 +166,7 @@ absl::Status Channel::admit(absl::Span<const OpView> ops, const CallOptions& opt
   if (health_.failed()) [[unlikely]] {
     return show(health_.status());
   }
+  for (; unnoted_refusals_ > 0; --unnoted_refusals_) chains_.append_refusal(OpKind::barrier, GroupRank(0));
   if (const absl::Status reason = check(ops, options, source, batch); !reason.ok()) [[unlikely]] {
     return refuse(ops, reason, source.origin);
   }
@@ -197,7 +203,7 @@ absl::Status Channel::refuse(absl::Span<const OpView> ops, const absl::Status& r
 
 absl::StatusOr<Work> Channel::start_task(std::function<absl::Status()> task) {
   const Turn turn(*this);
-  if (!turn.granted()) return busy_error();
+  if (!turn.granted()) return refuse_as_busy(false);
   if (world_.closed) return absl::FailedPreconditionError(absl::StrCat(roster_.describe(), ": its world is closed."));
   auto work = std::make_shared<HostWork>(health_.seen());
   progress_.push([this, work, task = std::move(task)]() mutable {
@@ -208,8 +214,16 @@ absl::StatusOr<Work> Channel::start_task(std::function<absl::Status()> task) {
   return Work(std::move(work));
 }
 
-void Channel::note_refusal() {
-  if (const Turn turn(*this); turn.granted()) chains_.append_refusal(OpKind::barrier, GroupRank(0));
+// Started work has its own deadlines, so only a timeout that was asked for cuts the wait short.
+absl::Status Channel::await_started_work(const CallOptions& options) {
+  if (progress_.idle()) return absl::OkStatus();
+  constexpr absl::Duration kAsGoodAsNever = absl::Hours(1'000'000);
+  const absl::Duration limit = std::min(options.timeout.value_or(kAsGoodAsNever), kAsGoodAsNever);
+  if (progress_.drain_within(absl::ToChronoNanoseconds(limit))) return absl::OkStatus();
+  return show(health_.fail(absl::DeadlineExceededError(
+      absl::StrCat(health_.current_call(), ", which ", world_.control->describe(world_.control->rank()),
+                   " started, held up its next call for ", absl::FormatDuration(limit),
+                   ". Calls on one group run in issue order."))));
 }
 
 absl::Status Channel::execute_on_cpu(Batch& batch, absl::Duration timeout) {
@@ -242,7 +256,7 @@ absl::Status Channel::execute_on_cpu(Batch& batch, absl::Duration timeout) {
 }
 
 absl::Status Channel::queue_on_gpu(Batch& batch, const CallOptions& options, Work* started) {
-  if (!progress_.idle()) progress_.drain();
+  MESHCOMM_RETURN_IF_ERROR(await_started_work(options));
   for (const CallRecord& record : batch.records()) recorder_.note(record);
   MESHCOMM_RETURN_IF_ERROR(show(cuda_path_->queue(batch, options, started)));
   for (const FlatOp& op : batch.flat()) traffic_.add(op);
@@ -262,6 +276,10 @@ bool Channel::try_retire() {
   return (!host_communicator_ || host_communicator_->is_settled()) && (!cuda_path_ || cuda_path_->is_settled());
 }
 
+void Channel::retire_after_started_work() {
+  if (host_communicator_ && !progress_.idle()) progress_.push([this] { host_communicator_->retire(); });
+}
+
 void Channel::retire() {
   while (in_call_) absl::SleepFor(absl::Milliseconds(1));
   progress_.drain();
@@ -271,8 +289,10 @@ void Channel::retire() {
 }
 
 void Channel::finish() {
-  // A failure stays in health_.
-  if (host_communicator_ && !health_.failed()) host_communicator_->finish({world_.timeout}).IgnoreError();
+  if (host_communicator_ && !health_.failed() && !host_communicator_->is_settled()) {
+    health_.blame("close(), with a message that was sent and not yet received on " + roster_.describe());
+    host_communicator_->finish({world_.timeout}).IgnoreError();  // A failure stays in health_.
+  }
   if (cuda_path_) cuda_path_->finish();
 }
 

@@ -44,7 +44,6 @@ class Channel : public std::enable_shared_from_this<Channel> {
   absl::Status run(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source);
   absl::StatusOr<Work> start(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source);
   absl::StatusOr<Work> start_task(std::function<absl::Status()> task);
-  void note_refusal();
 
   // Returns `status`, noting that the user now knows of the group's failure if that is what it is.
   absl::Status show(absl::Status status) {
@@ -57,6 +56,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   // For a group with no handles left: whether it is idle and has nothing more to learn. Never waits.
   bool try_retire();
+  void retire_after_started_work();
   // The two halves of closing, once the world is marked closed. All groups retire before any finishes, or two ranks
   // could each wait for the other to check what it sent.
   void retire();
@@ -75,7 +75,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   absl::Status refuse(absl::Span<const OpView> ops, const absl::Status& reason, Origin origin);
   absl::Status execute_on_cpu(Batch& batch, absl::Duration timeout);
   absl::Status queue_on_gpu(Batch& batch, const CallOptions& options, Work* started);
-  absl::Status busy_error() const;
+  absl::Status await_started_work(const CallOptions& options);
+  absl::Status refuse_as_busy(bool has_collective);
   void end_waits();
 
   WorldState& owner_;
@@ -91,6 +92,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   // For the thread whose turn it is.
   std::atomic<bool> in_call_ = false;
+  std::atomic<int> unnoted_refusals_ = 0;  // Collectives of threads that got no turn. The next call chains them.
   Chains chains_;
   CheckedOp direct_;
   std::vector<OpView> views_;

@@ -43,9 +43,6 @@ struct GroupAccess {
   static absl::StatusOr<Work> start_task(const ProcessGroup& group, std::function<absl::Status()> task);
   // The same for a GPU: the stream that the group's started calls run on, put after what is now on `stream`.
   static absl::StatusOr<Stream> own_stream_after(const ProcessGroup& group, Stream stream);
-  // Notes a higher call that was refused before it reached the group, so that this rank's next call cannot pair with
-  // its peers' last one.
-  static void note_refusal(const ProcessGroup& group);
   // Fails the group on every member, for an error that strikes one rank when the others are already committed.
   static absl::Status fail(const ProcessGroup& group, absl::Status cause);
 

@@ -21,7 +21,7 @@ inline void write_label(std::string_view label, CallRecord& record) {
   const TensorState* const sample = checked.sample;
   record.origin = origin.name;
   const uint32_t peer = checked.peer.value();
- record.peer = static_cast<int32_t>(peer);
+  record.peer = static_cast<int32_t>(peer);
   record.kind = op.kind;
   record.dtype = static_cast<uint8_t>(sample != nullptr ? sample->dtype : DType::uint8);
   record.reduce = static_cast<uint8_t>(op.reduce);

@@ -152,10 +152,6 @@ absl::StatusOr<Stream> GroupAccess::own_stream_after(const ProcessGroup& group, 
   return path->own_stream_after(stream);
 }
 
-void GroupAccess::note_refusal(const ProcessGroup& group) {
-  if (group.channel_) group.channel_->note_refusal();
-}
-
 absl::Status GroupAccess::fail(const ProcessGroup& group, absl::Status cause) {
   return group.channel_ ? group.channel_->show(group.channel_->health().fail(std::move(cause))) : no_group();
 }

@@ -54,7 +54,7 @@ class ProcessGroup {
   // Any operation; the methods above are its shorthands.
   absl::Status run(const Op& op, const CallOptions& options = {}) const;
   // Starts independent operations as one batch, after the work now on the stream and beside what follows.
-  // Its sends and recvs cannot deadlock on their order.
+  // Its collectives run first, in order, and then all its sends and recvs, which cannot deadlock on their order.
   absl::StatusOr<Work> start(absl::Span<const Op> ops, const CallOptions& options = {}) const;
 
  private:

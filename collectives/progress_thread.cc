@@ -29,6 +29,11 @@ void ProgressThread::drain() {
   changed_.wait(lock, [this] { return idle(); });
 }
 
+bool ProgressThread::drain_within(std::chrono::nanoseconds limit) {
+  std::unique_lock lock(mutex_);
+  return changed_.wait_for(lock, limit, [this] { return idle(); });
+}
+
 void ProgressThread::loop() {
   std::unique_lock lock(mutex_);
   while (true) {

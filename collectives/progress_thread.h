@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -18,6 +19,7 @@ class ProgressThread {
   // When true, all that the tasks wrote is visible to the caller.
   bool idle() const { return unfinished_.load(std::memory_order_acquire) == 0; }
   void drain();
+  bool drain_within(std::chrono::nanoseconds limit);
 
  private:
   void loop();

@@ -87,7 +87,10 @@ absl::StatusOr<FileDescriptor> gather_at_lowest(Channel& channel, uint64_t finge
     control.send(lowest, topic, {terms});
     MESHCOMM_ASSIGN_OR_RETURN(auto reply, receive_from(channel, *roster.find(lowest), topic,
                                                        absl::Now() + kCollectorGrace, channel.world().timeout));
-    if (channel.health().adopt(decode_status(reply.payload))) return channel.health().status();
+    if (const absl::Status verdict = decode_status(reply.payload); !verdict.ok()) {
+      channel.health().adopt(verdict);
+      return channel.health().status();
+    }
     return std::move(reply.descriptor);
   }
 

@@ -22,7 +22,7 @@ class TrafficMeter {
     ++tally.operations;
     tally.own += own;
     if (op.kind == OpKind::all_reduce) tally.reduced += 2 * own * (members_ - 1) / members_;
- tally.all_in += of_all(op.in_counts);
+    tally.all_in += of_all(op.in_counts);
     tally.all_out += of_all(op.out_counts);
   }
 
@@ -47,7 +47,7 @@ class TrafficMeter {
   struct Tally {
     int64_t operations = 0;
     int64_t own = 0, all_in = 0, all_out = 0;  // Bytes in this member's piece, and in all members' pieces.
- int64_t reduced = 0;  // What an all_reduce moves each way: a reduce_scatter and an all_gather.
+    int64_t reduced = 0;                       // What an all_reduce moves each way: a reduce_scatter and an all_gather.
   };
 
   std::pair<int64_t, int64_t> moved(OpKind kind, bool is_root, const Tally& tally) const {

@@ -7,6 +7,7 @@
 #include "meshcomm/backends/shm/arena.h"
 #include "meshcomm/collectives/first_cause.h"
 #include "meshcomm/core/device.h"
+#include "meshcomm/core/forks.h"
 #include "meshcomm/core/local_ops.h"
 #include "meshcomm/core/settings.h"
 #include "meshcomm/rendezvous/control_plane.h"
@@ -20,6 +21,7 @@ struct WorldContext {
   Log log;
   std::unique_ptr<ControlPlane> control;
   Device device = Device::cpu();
+  ForkCheck fork = {};
 
   std::vector<int> hosts = {};               // For each global rank, the lowest rank on its host.
   std::vector<GlobalRank> local_ranks = {};  // Those on this host.
@@ -35,7 +37,7 @@ struct WorldContext {
 
   // CPU memory that the other ranks on this host can reach.
   absl::StatusOr<std::shared_ptr<void>> allocate_shared(int64_t bytes) const {
-    return arena ? arena->allocate(bytes) : allocate(bytes, Device::cpu());
+    return arena && !fork.in_child() ? arena->allocate(bytes) : allocate(bytes, Device::cpu());
   }
 };
 

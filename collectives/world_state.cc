@@ -29,7 +29,10 @@ WorldState::WorldState(std::unique_ptr<ControlPlane> control, Settings settings)
 
 absl::StatusOr<std::shared_ptr<WorldState>> WorldState::create(std::unique_ptr<ControlPlane> control, Settings settings,
                                                                const WorldOptions& options) {
-  auto state = std::make_shared<WorldState>(std::move(control), std::move(settings));
+  const auto destroy = [](WorldState* state) {
+    if (!state->context_.fork.in_child()) delete state;
+  };
+  const std::shared_ptr<WorldState> state(new WorldState(std::move(control), std::move(settings)), destroy);
   WorldContext& world = state->context_;
   std::vector<GlobalRank> all;
   for (int rank = 0; rank < std::ssize(world.hosts); ++rank) all.emplace_back(rank);
@@ -91,9 +94,11 @@ void WorldState::keep_failure(Channel& channel) {
 }
 
 void WorldState::drop(Channel* channel) {
+  if (context_.fork.in_child()) return;
   std::vector<std::shared_ptr<Channel>> finished;  // Destroyed after the lock is released.
   const std::scoped_lock lock(mutex_);
   if (context_.closed) return;
+  channel->retire_after_started_work();
   dropped_.push_back(channel);
   std::erase_if(dropped_, [&](Channel* dropped) {
     if (!dropped->try_retire()) return false;
@@ -140,6 +145,7 @@ void WorldState::abort(const absl::Status& cause) {
 }
 
 absl::Status WorldState::close() {
+  if (context_.fork.in_child()) return absl::FailedPreconditionError("a forked child cannot close its parent's world.");
   absl::Status unseen;
   std::call_once(closing_, [&] {
     {

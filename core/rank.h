@@ -15,7 +15,7 @@ class GlobalRank {
  public:
   constexpr explicit GlobalRank(int value) : value_(value) {}
   constexpr int value() const { return value_; }
-  friend constexpr auto operator<=>(GlobalRank, GlobalRank) = default;  // NOLINT(modernize-use-nullptr)
+  friend constexpr auto operator<=>(GlobalRank, GlobalRank) = default;
   template <typename H>
   friend H AbslHashValue(H state, GlobalRank rank) {
     return H::combine(std::move(state), rank.value_);

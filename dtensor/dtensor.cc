@@ -35,15 +35,26 @@ absl::StatusOr<DTensorState> describe(const DeviceMesh& mesh, Placements placeme
   return state;
 }
 
-absl::Status check_same_world(const DeviceMesh& from, const DeviceMesh& to) {
+// For a call whose two meshes make no pair. Its peers may have been given either one twice.
+absl::Status refuse_on_each(const char* name, const DeviceMesh& from, const DeviceMesh& to, const absl::Status& cause) {
+  for (const DeviceMesh* mesh : {&from, &to}) {
+    if (MeshState::of(*mesh) != nullptr) internal::refuse(name, *mesh, *mesh, cause).IgnoreError();
+  }
+  return internal::with_context(cause, name);
+}
+
+absl::Status check_same_world(const char* name, const DeviceMesh& from, const DeviceMesh& to) {
   if (internal::GroupAccess::same_world(from.world(), to.world())) return absl::OkStatus();
-  return absl::InvalidArgumentError("the two meshes are of different worlds. Use a Transfer between them.");
+  return refuse_on_each(
+      name, from, to,
+      absl::InvalidArgumentError("the two meshes are of different worlds. Use a Transfer between them."));
 }
 
 absl::StatusOr<DTensorState> move_to(const char* name, const DTensorState& from, const DeviceMesh& mesh,
                                      Placements placements, const CallOptions& options) {
-  if (MeshState::of(mesh) == nullptr) return internal::empty_handle_error("DeviceMesh");
-  MESHCOMM_RETURN_IF_ERROR(internal::with_context(check_same_world(from.mesh, mesh), name));
+  if (MeshState::of(mesh) == nullptr)
+    return refuse_on_each(name, from.mesh, mesh, internal::empty_handle_error("DeviceMesh"));
+  MESHCOMM_RETURN_IF_ERROR(check_same_world(name, from.mesh, mesh));
   absl::StatusOr<DTensorState> to = describe(mesh, std::move(placements), from.layout.shape(), from.dtype);
   if (!to.ok()) return internal::refuse(name, from.mesh, mesh, to.status());
   MESHCOMM_RETURN_IF_ERROR(internal::execute({name, from, *to, /*is_new=*/true}, options));
@@ -173,10 +184,9 @@ absl::StatusOr<DTensor> DTensor::redistribute(const DeviceMesh& to, Placements p
 
 absl::Status DTensor::copy_from(const DTensor& source, const CallOptions& options) const {
   constexpr const char* kName = "DTensor::copy_from";
-  if (!state_ || !source.state_) return internal::empty_handle_error("DTensor");
-  if (absl::Status status = check_same_world(source.mesh(), mesh()); !status.ok()) [[unlikely]] {
-    return internal::with_context(status, kName);
-  }
+  if (!state_ || !source.state_)
+    return refuse_on_each(kName, source.mesh(), mesh(), internal::empty_handle_error("DTensor"));
+  MESHCOMM_RETURN_IF_ERROR(check_same_world(kName, source.mesh(), mesh()));
   if (shape() != source.shape() || dtype() != source.dtype()) [[unlikely]] {
     const std::string message = absl::StrCat("cannot copy ", to_string(source), " into ", to_string(*this),
                                              ": shapes and dtypes must be equal.");

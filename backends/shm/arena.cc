@@ -60,7 +60,7 @@ int64_t Arena::capacity_for(int local_ranks) {
   return std::min(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE), kAddressSpace / local_ranks);
 }
 
-Arena::Arena(std::shared_ptr<SharedMemory> memory) : memory_(std::move(memory)), process_(getpid()) {
+Arena::Arena(std::shared_ptr<SharedMemory> memory) : memory_(std::move(memory)) {
   untouched_.add({0, memory_->bytes()});
 }
 
@@ -91,14 +91,14 @@ void Arena::quarantine(const std::byte* data) {
 }
 
 void Arena::release(Extent block) {
+  if (fork_.in_child()) return;
   const std::scoped_lock lock(mutex_);
   const auto suspect = quarantined_.lower_bound(block.offset);
-  const bool reusable = suspect == quarantined_.end() || *suspect >= block.offset + block.bytes;
-  if (reusable) cached_.add(block);
-  // A forked child shares the pages, and they are still its parent's.
-  if ((reusable && cached_.total() <= kCacheBytes) || getpid() != process_) return;
-  if (reusable) return shrink_cache_to(kCacheBytes);
-  memory_->discard(block.offset, block.bytes);
+  if (suspect != quarantined_.end() && *suspect < block.offset + block.bytes) {
+    return memory_->discard(block.offset, block.bytes);
+  }
+  cached_.add(block);
+  shrink_cache_to(kCacheBytes);
 }
 
 void Arena::shrink_cache_to(int64_t bytes) {

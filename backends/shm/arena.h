@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <map>
 #include <memory>
 #include <mutex>
@@ -10,6 +8,7 @@
 #include <vector>
 
 #include "meshcomm/backends/shm/shared_memory.h"
+#include "meshcomm/core/forks.h"
 
 namespace meshcomm::internal::shm {
 
@@ -62,7 +61,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
   void shrink_cache_to(int64_t bytes);
 
   const std::shared_ptr<SharedMemory> memory_;
-  const pid_t process_;
+  const ForkCheck fork_;
   std::mutex mutex_;
   ExtentSet cached_, untouched_;   // Guarded by mutex_. Free ranges with and without pages.
   std::set<int64_t> quarantined_;  // Guarded by mutex_.

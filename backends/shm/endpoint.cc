@@ -32,7 +32,9 @@ Endpoint::Endpoint(Membership membership, GroupMonitor& monitor)
       size_(static_cast<int>(membership_.arenas.size())),
       spins_(membership_.crowded ? 0 : kSpins),
       ports_(reinterpret_cast<Port*>(membership_.segment->data())),
-      lanes_(reinterpret_cast<Lane*>(ports_ + size_)) {}
+      lanes_(reinterpret_cast<Lane*>(ports_ + size_)) {
+  awaited_.reserve(2 * size_);  // So that no wait allocates.
+}
 
 std::optional<int> Endpoint::find_disagreement() const {
   for (int distance = 1; distance < size_; ++distance) {

@@ -1,6 +1,7 @@
 // Ranks that disagree, die or stall. None may hang, or return wrong data with an OK status.
 #include <csignal>
 #include <thread>
+#include <utility>
 
 #include "absl/time/clock.h"
 #include "tests/support/catch.h"
@@ -103,12 +104,15 @@ TEST_CASE("close reports what was sent and never checked") {
   on_ranks(2, [](const World& world) {
     if (is_rank(world, 1)) return;
     EXPECT_OK(world.group().send(zeros(1), GlobalRank(1)));
-    EXPECT_ERROR(world.close(), kUnavailable, "global rank 1 on ");
+    EXPECT_ERROR(world.close(), kUnavailable, "sent and not yet received", "global rank 1 on ");
   });
 }
 
 TEST_CASE("members that list a new group differently are told") {
-  on_ranks(3, [](const World& world) {
+  Job job{3};
+  if (GENERATE(false, true))
+    job.before_joining = [](int rank) { setenv("MESHCOMM_HOST_ID", rank == 0 ? "a" : "b", 1); };
+  on_ranks(job, [](const World& world) {
     EXPECT_ERROR(world.new_group(is_rank(world, 2) ? global_ranks({2, 1, 0}) : global_ranks({0, 1, 2})),
                  kFailedPrecondition, "global ranks 0,1,2", "global ranks 2,1,0");
     EXPECT_OK(world.group().barrier());
@@ -139,6 +143,49 @@ TEST_CASE("a rank that drops a group is named by those who wait in it") {
     if (is_rank(world, 0)) EXPECT_ERROR(pair.barrier(), kUnavailable, "global rank 1 on ", "dropped the group");
     pair = {};
     EXPECT_OK(world.group().barrier());
+  });
+}
+
+TEST_CASE("a group that is dropped with work in flight is left when the work ends") {
+  on_ranks(2, [](const World& world) {
+    ProcessGroup pair = VALUE(world.new_group(global_ranks({0, 1})));
+    if (is_rank(world, 1)) EXPECT_OK(std::exchange(pair, {}).start({op::Barrier{}}));
+    EXPECT_OK(world.group().barrier());
+    if (is_rank(world, 0)) {
+      EXPECT_OK(pair.barrier());
+      EXPECT_ERROR(pair.barrier(), kUnavailable, "dropped the group");
+    }
+    EXPECT_OK(world.group().barrier());
+    world.close().IgnoreError();  // The news may or may not have reached rank 1.
+  });
+}
+
+TEST_CASE("a call's timeout holds behind started work") {
+  on_ranks(2, [](const World& world) {
+    const GlobalRank peer(1 - world.rank().value());
+    const Work work = VALUE(world.group().start({op::Recv{zeros(1), peer}}));
+    if (is_rank(world, 0))
+      EXPECT_ERROR(world.group().barrier({.timeout = absl::Milliseconds(200)}), kDeadlineExceeded, "issue order");
+    EXPECT_ERROR(work.wait(), kDeadlineExceeded, "held up its next call for 200ms");
+  });
+}
+
+TEST_CASE("a second thread in a group is refused, and its call cannot pair with a later one") {
+  on_ranks(2, [](const World& world) {
+    const ProcessGroup pair = VALUE(world.new_group(global_ranks({0, 1})));
+    if (is_rank(world, 0)) {
+      std::jthread receiver([&] {
+        while (absl::IsFailedPrecondition(pair.recv(zeros(1), GlobalRank(1)))) std::this_thread::yield();
+      });
+      // A send to nobody is refused either way, and leaves no trace.
+      while (absl::IsInvalidArgument(pair.send(zeros(1), GroupRank(9)))) std::this_thread::yield();
+      EXPECT_ERROR(pair.barrier(), kFailedPrecondition, "another thread");
+      EXPECT_OK(world.group().barrier());
+    } else {
+      EXPECT_OK(world.group().barrier());
+      EXPECT_OK(pair.send(zeros(1), GlobalRank(0)));
+    }
+    EXPECT_ERROR(pair.barrier(), kFailedPrecondition, "after 1 refused call");
   });
 }
 

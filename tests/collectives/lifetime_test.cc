@@ -5,6 +5,7 @@
 #include <random>
 #include <thread>
 
+#include "absl/time/clock.h"
 #include "tests/support/catch.h"
 #include "tests/support/ranks.h"
 #include "tests/support/tensors.h"
@@ -54,6 +55,26 @@ TEST_CASE("a root may drop its group before the others have read") {
     group = {};
     if (is_root) EXPECT_OK(world.group().barrier());
     EXPECT_EQ(values_of(tensor), Ints{7});
+  });
+}
+
+TEST_CASE("a forked child that allocates and drops its handles does the job no harm") {
+  on_ranks(2, [](const World& world) {
+    ProcessGroup group = VALUE(world.new_group(global_ranks({0, 1})));
+    const Tensor kept = VALUE(world.empty({1}, DType::uint8));
+    set_bytes(kept, {1});
+    const Outcome child = run_processes(1, [&](int) {
+      set_bytes(VALUE(world.empty({1}, DType::uint8)), {9});
+      EXPECT_ERROR(world.close(), kFailedPrecondition, "forked child");
+      group = {};
+      const_cast<World&>(world) = {};
+    })[0];
+    EXPECT_EQ(child.output, "");
+    EXPECT(child.ok());
+    EXPECT_EQ(bytes_of(VALUE(world.empty({1}, DType::uint8))), Bytes{0});
+    if (world.rank() == GlobalRank(1)) absl::SleepFor(absl::Milliseconds(50));
+    EXPECT_OK(group.all_reduce(kept));
+    EXPECT_EQ(bytes_of(kept), Bytes{2});
   });
 }
 

@@ -77,7 +77,7 @@ TEST_CASE("a meta DTensor gets storage when it receives, and cannot be a source"
 }
 
 TEST_CASE("ranks that disagree about a DTensor all get an error") {
-  const int kind = GENERATE(0, 1, 2, 3);
+  const int kind = GENERATE(0, 1, 2, 3, 4);
   // On a GPU, only a strict check makes the call itself fail.
   const Job job{.size = 2, .before_joining = [](int) { setenv("MESHCOMM_CHECK", "strict", 1); }};
   require_all_ok(run_ranks(job, [&](const World& world) {
@@ -94,6 +94,10 @@ TEST_CASE("ranks that disagree about a DTensor all get an error") {
     } else if (kind == 2) {  // One rank goes on to the next call, which is like the one that it was refused.
       if (first) EXPECT_ERROR(rows.redistribute({Shard{5}}), kInvalidArgument, "dim 5");
       EXPECT_ERROR(rows.redistribute({Replicate{}}), kFailedPrecondition, "DTensor::redistribute");
+    } else if (kind == 3) {
+      const DTensor whole = VALUE(DTensor::empty(mesh, {Replicate{}}, {4, 2}, DType::int64));
+      if (first) EXPECT_ERROR(whole.copy_from(DTensor()), kInvalidArgument, "default-constructed");
+      EXPECT_ERROR(whole.copy_from(rows), kFailedPrecondition, "DTensor::copy_from");
     } else if (first) {
       EXPECT_ERROR(rows.full_tensor(), kUnavailable, "global rank 1");
     }

@@ -40,7 +40,7 @@ std::vector<Outcome> run_ranks(const Job& job, const std::function<void(const Wo
     const auto share = [&](const std::string& text) {
       return share_through(*static_cast<Noticeboard*>(page), rank, text);
     };
-    const World world = VALUE(World::connect(share, GlobalRank(rank), job.size, job.options));
+    World world = VALUE(World::connect(share, GlobalRank(rank), job.size, job.options));
     try {
       body(world);
     } catch (const std::exception&) {
