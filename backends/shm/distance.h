@@ -14,8 +14,8 @@ namespace meshcomm::internal::shm {
 // trail of cache lines, each naming the next, and this member times how long it takes to follow.
 class Distance {
  public:
-  // Measuring costs up to a microsecond, so only some of a run of large messages do it.
-  static constexpr bool is_due(uint64_t message) { return message % 32 < 2; }
+  // Measuring costs up to a microsecond, so in a run of messages that take only a few, most skip it.
+  static constexpr bool is_due(uint64_t message, int64_t bytes) { return message % 32 < 2 || bytes >= 4 * kSlotBytes; }
 
   void lay_trail(Trail& own);
   // After the peer has laid `theirs`.

@@ -88,7 +88,7 @@ void PointToPoint::advance_send(Message& message) {
     if (source == kUnmapped && lane.target == kUnmapped) {
       if (slot_holder_ != nullptr) return;
       slot_holder_ = &message;
-      if (Distance::is_due(side.piped++)) side.distance.measure(endpoint_.port(message.peer).trail);
+      if (Distance::is_due(side.piped++, message.bytes)) side.distance.measure(endpoint_.port(message.peer).trail);
       message.phase = Phase::piping;
       return;
     }
@@ -131,7 +131,7 @@ void PointToPoint::advance_recv(Message& message) {
     } else {
       const int64_t target = endpoint_.offset_of(op.out);
       message.phase = envelope.source == kUnmapped && target == kUnmapped ? Phase::piping : Phase::awaiting_peer;
-      if (message.phase == Phase::piping && Distance::is_due(side.piped++))
+      if (message.phase == Phase::piping && Distance::is_due(side.piped++, message.bytes))
         side.distance.lay_trail(endpoint_.own_port().trail);
       lane.target = target;
       lane.answered.store(number, std::memory_order_release);

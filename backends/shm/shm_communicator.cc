@@ -74,7 +74,7 @@ class ShmCommunicator final : public Communicator {
       MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers_and_counts(call_));
     }
     if (call_.largest < kMappedFromBytes) return piped_.run(call_);
-    const bool measures = !counts_are_private && Distance::is_due(piped_calls_);
+    const bool measures = !counts_are_private && Distance::is_due(piped_calls_, call_.largest);
     if (measures) distance_.lay_trail(endpoint_.own_port().trail);
     if (!counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers(call_));
     call_.streaming = outgrows_cache(footprint(call_.op->kind));
