@@ -20,7 +20,7 @@ absl::StatusOr<World> make_world(const WorldOptions& options,
     return absl::InvalidArgumentError("WorldOptions::timeout must be above zero.");
   }
   MESHCOMM_ASSIGN_OR_RETURN(auto control, join(settings));
-  MESHCOMM_ASSIGN_OR_RETURN(auto state, internal::WorldState::create(std::move(control), std::move(settings), options));
+  MESHCOMM_ASSIGN_OR_RETURN(auto state, internal::WorldState::create(std::move(control), settings, options));
   return GroupAccess::wrap(std::move(state));
 }
 

@@ -19,7 +19,7 @@ void add(Traffic& total, const Traffic& more) {
 
 }  // namespace
 
-WorldState::WorldState(std::unique_ptr<ControlPlane> control, Settings settings)
+WorldState::WorldState(std::unique_ptr<ControlPlane> control, const Settings& settings)
     : context_{.settings = settings,
                .timeout = settings.timeout,
                .log = Log(control->rank(), settings.log_level),
@@ -27,14 +27,15 @@ WorldState::WorldState(std::unique_ptr<ControlPlane> control, Settings settings)
   survey_hosts(context_);
 }
 
-absl::StatusOr<std::shared_ptr<WorldState>> WorldState::create(std::unique_ptr<ControlPlane> control, Settings settings,
-                                                               const WorldOptions& options) {
+absl::StatusOr<std::shared_ptr<WorldState>> WorldState::create(std::unique_ptr<ControlPlane> control,
+                                                               const Settings& settings, const WorldOptions& options) {
   const auto destroy = [](WorldState* state) {
     if (!state->context_.fork.in_child()) delete state;
   };
-  const std::shared_ptr<WorldState> state(new WorldState(std::move(control), std::move(settings)), destroy);
+  const std::shared_ptr<WorldState> state(new WorldState(std::move(control), settings), destroy);
   WorldContext& world = state->context_;
   std::vector<GlobalRank> all;
+  all.reserve(world.hosts.size());
   for (int rank = 0; rank < std::ssize(world.hosts); ++rank) all.emplace_back(rank);
   MESHCOMM_ASSIGN_OR_RETURN(state->everyone_, state->add_channel(all, "the world group"));
   MESHCOMM_ASSIGN_OR_RETURN(state->transfers_, state->add_channel(all, "the channel between meshes"));

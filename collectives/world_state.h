@@ -15,9 +15,9 @@ namespace meshcomm::internal {
 // sent, so that close() can still report a failure.
 class WorldState : public std::enable_shared_from_this<WorldState> {
  public:
-  static absl::StatusOr<std::shared_ptr<WorldState>> create(std::unique_ptr<ControlPlane> control, Settings settings,
-                                                            const WorldOptions& options);
-  WorldState(std::unique_ptr<ControlPlane> control, Settings settings);
+  static absl::StatusOr<std::shared_ptr<WorldState>> create(std::unique_ptr<ControlPlane> control,
+                                                            const Settings& settings, const WorldOptions& options);
+  WorldState(std::unique_ptr<ControlPlane> control, const Settings& settings);
   ~WorldState();
 
   WorldContext& context() { return context_; }
