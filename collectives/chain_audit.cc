@@ -38,12 +38,13 @@ Words decode(const std::string& bytes) {
 struct ChainAudit::Question {
   int64_t track;  // The answerer's.
   uint64_t number, fingerprint;
+  uint64_t has_passed;  // The asker's GPU has, with no failure.
 };
 
 struct ChainAudit::Answer {
   uint64_t number, fingerprint;  // 0 for no call at all.
   PairCounts pair;
-  uint32_t is_finished, is_retired;
+  uint64_t is_finished, is_retired, has_failed;
 };
 
 ChainAudit::ChainAudit(Channel& channel, std::function<Progress()> progress)
@@ -109,7 +110,9 @@ std::vector<GroupRank> ChainAudit::laggards(Mark mark, Goal goal) {
   Track& track = tracks_.at(mark.track);
   for (int peer = first; peer < end; ++peer) {
     const Standing& standing = track.peers[peer];
-    const uint64_t reached = goal == Goal::agreed ? standing.agreed : standing.finished;
+    const uint64_t reached = goal == Goal::agreed  ? standing.agreed
+                             : goal == Goal::sound ? standing.sound
+                                                   : standing.finished;
     if (peer != roster.rank().value() && reached < mark.number) peers.emplace_back(peer);
   }
   return peers;
@@ -122,7 +125,7 @@ bool ChainAudit::is_confirmed(const Marks& marks, Goal goal) {
 // From the back, since a chain's last call speaks for the others.
 bool ChainAudit::ask(const Marks& marks, Goal goal) {
   return std::all_of(marks.rbegin(), marks.rend(), [&](Mark mark) {
-    put_question(mark, laggards(mark, goal));
+    put_question(mark, goal, laggards(mark, goal));
     return laggards(mark, goal).empty();
   });
 }
@@ -138,11 +141,12 @@ void ChainAudit::patrol(bool thorough) {
   const Roster& roster = channel_.roster();
   const GroupRank next((roster.rank().value() + 1) % roster.size());
   for (const Mark mark : oldest_unfinished()) {
-    std::vector<GroupRank> peers = laggards(mark, is_retired_ ? Goal::finished : Goal::agreed);
+    const Goal goal = is_retired_ ? Goal::finished : Goal::agreed;
+    std::vector<GroupRank> peers = laggards(mark, goal);
     if (mark.track == kCollectives && !thorough && !is_retired_) {
       std::erase_if(peers, [&](GroupRank peer) { return peer != next; });
     }
-    put_question(mark, peers);
+    put_question(mark, goal, peers);
     if (!thorough) continue;
     for (const GroupRank peer : laggards({mark.track, UINT64_MAX}, Goal::agreed)) {
       if (channel_.health().has_left(peer)) weigh_absence(mark, peer);
@@ -150,7 +154,7 @@ void ChainAudit::patrol(bool thorough) {
   }
 }
 
-void ChainAudit::put_question(Mark mark, absl::Span<const GroupRank> peers) {
+void ChainAudit::put_question(Mark mark, Goal goal, absl::Span<const GroupRank> peers) {
   if (peers.empty() || channel_.health().failed()) return;
   const Roster& roster = channel_.roster();
   Question question{mark.track == kCollectives ? kCollectives : 2 * roster.rank().value() + 1 - mark.track % 2};
@@ -159,6 +163,7 @@ void ChainAudit::put_question(Mark mark, absl::Span<const GroupRank> peers) {
     const CallRecord& record = nearest(tracks_.at(mark.track), mark.number).record;
     question.number = record.number;
     question.fingerprint = record.fingerprint;
+    question.has_passed = goal == Goal::sound && record.number == mark.number;
   }
   std::vector<GlobalRank> members;
   for (const GroupRank peer : peers) members.push_back(roster.member(peer));
@@ -169,12 +174,13 @@ void ChainAudit::put_question(Mark mark, absl::Span<const GroupRank> peers) {
     if (answers[index].value_or("").empty()) {
       weigh_absence(mark, peers[index]);
     } else {
-      weigh_answer(mark, peers[index], decode<Answer>(*answers[index]));
+      weigh_answer(mark, goal, peers[index], decode<Answer>(*answers[index]));
     }
   }
 }
 
-void ChainAudit::weigh_answer(Mark mark, GroupRank peer, const Answer& answer) {
+void ChainAudit::weigh_answer(Mark mark, Goal goal, GroupRank peer, const Answer& answer) {
+  if (answer.has_failed) return blame(mark).report_lost(peer).IgnoreError();  // That fetches the peer's cause.
   std::unique_lock lock(mutex_);
   Track& track = tracks_.at(mark.track);
   const Entry ours = nearest(track, answer.number);
@@ -185,7 +191,9 @@ void ChainAudit::weigh_answer(Mark mark, GroupRank peer, const Answer& answer) {
   if (is_comparable && !fingerprints_differ && !counts_differ) {
     Standing& standing = track.peers[peer.value()];
     standing.agreed = std::max(standing.agreed, answer.number);
+    if (goal == Goal::sound) standing.sound = std::max(standing.sound, std::min(mark.number, answer.number));
     if (answer.is_finished) standing.finished = std::max(standing.finished, answer.number);
+    standing.sound = std::max(standing.sound, standing.finished);
   }
   lock.unlock();
 
@@ -200,16 +208,17 @@ void ChainAudit::weigh_answer(Mark mark, GroupRank peer, const Answer& answer) {
   }
 }
 
-// A peer that goes in good order has first seen this member agree, and finish.
+// A peer that goes in good order has first seen this member agree, and finish. Any other may have aborted.
 void ChainAudit::weigh_absence(Mark mark, GroupRank peer) {
   const Progress progress = progress_();
   std::unique_lock lock(mutex_);
   Track& track = tracks_.at(mark.track);
   Standing& standing = track.peers[peer.value()];
-  standing.agreed = std::max(standing.agreed, standing.vouched);
+  standing.sound = std::max(standing.sound, standing.vouched);
+  standing.agreed = std::max(standing.agreed, standing.sound);
   const bool is_needed = progress.has_live_graphs || nearest(track, mark.number).launch > progress.launches_finished;
-  if (standing.agreed >= mark.number && !is_needed) {
-    standing.finished = standing.agreed;
+  if (standing.sound >= mark.number && !is_needed) {
+    standing.finished = standing.sound;
     return;
   }
   lock.unlock();
@@ -218,7 +227,7 @@ void ChainAudit::weigh_absence(Mark mark, GroupRank peer) {
 
 absl::Status ChainAudit::report_timeout(const Marks& marks, Goal goal, absl::Duration timeout) {
   for (const Mark mark : marks) {
-    put_question(mark, laggards(mark, goal));
+    put_question(mark, goal, laggards(mark, goal));
     if (channel_.health().failed()) return channel_.health().status();
     const std::vector<GroupRank> late = laggards(mark, goal);
     if (!late.empty()) return blame(mark).report_timeout(late, timeout);
@@ -243,6 +252,7 @@ std::string ChainAudit::answer(GroupRank asker, const std::string& bytes) {
   Answer answer{.is_retired = is_retired_};  // Read before the log, which is then complete.
   const std::scoped_lock lock(mutex_);
   const Progress progress = progress_();
+  answer.has_failed = channel_.health().failed();  // Read after the progress, which an abort may have made.
   if (const auto found = tracks_.find(static_cast<int>(question.track)); found != tracks_.end()) {
     const Entry& entry = nearest(found->second, question.number);
     answer.number = entry.record.number;
@@ -250,9 +260,8 @@ std::string ChainAudit::answer(GroupRank asker, const std::string& bytes) {
     if (entry.pairs) answer.pair = (*entry.pairs)[asker.value()];
     answer.is_finished = entry.launch <= progress.launches_finished && !progress.has_live_graphs;
     uint64_t& vouched = found->second.peers[asker.value()].vouched;
-    if (answer.number == question.number && answer.fingerprint == question.fingerprint) {
-      vouched = std::max(vouched, answer.number);
-    }
+    const bool agrees = answer.number == question.number && answer.fingerprint == question.fingerprint;
+    if (agrees && (question.has_passed || answer.is_finished)) vouched = std::max(vouched, answer.number);
   }
   if (answer.number == question.number) return encode(answer);
 

@@ -5,6 +5,9 @@
 // agreement on all before it. A question carries the asker's fingerprint, which is all that a slower peer needs if the
 // asker has gone by the time that it wants to know. An answer also says whether the peer's GPU has finished the call:
 // until then the peer may need this member's communicator, so nobody closes sooner.
+//
+// Agreement does not make data good: an aborted kernel skips its copies but lets its peers' kernels end. A group fails
+// before it is aborted, so a call is sound once each peer has finished it, or has not failed when this GPU is past it.
 #pragma once
 
 #include <deque>
@@ -26,7 +29,8 @@ class ChainAudit {
     uint64_t number;
   };
   using Marks = absl::InlinedVector<Mark, 2>;
-  enum class Goal { agreed, finished };
+  // Each implies those before it. Ask for `sound` only when this GPU has passed the calls.
+  enum class Goal { agreed, sound, finished };
   // How far this member's GPU has come.
   struct Progress {
     uint64_t launches_finished;
@@ -65,9 +69,10 @@ class ChainAudit {
     uint64_t launch;
     std::shared_ptr<const std::vector<PairCounts>> pairs;  // By member; null before the first such call.
   };
-  // The last calls that a peer is known to agree on, and to have finished; and that its own questions agreed on.
+  // The last call for which a peer has reached each goal; and that its own questions agreed on, once its GPU or this
+  // one had passed it.
   struct Standing {
-    uint64_t agreed = 0, finished = 0, vouched = 0;
+    uint64_t agreed = 0, sound = 0, finished = 0, vouched = 0;
   };
   struct Track {
     std::deque<Entry> log;
@@ -78,8 +83,8 @@ class ChainAudit {
 
   static const Entry& nearest(const Track& track, uint64_t number);
   std::vector<GroupRank> laggards(Mark mark, Goal goal);
-  void put_question(Mark mark, absl::Span<const GroupRank> peers);
-  void weigh_answer(Mark mark, GroupRank peer, const Answer& answer);
+  void put_question(Mark mark, Goal goal, absl::Span<const GroupRank> peers);
+  void weigh_answer(Mark mark, Goal goal, GroupRank peer, const Answer& answer);
   void weigh_absence(Mark mark, GroupRank peer);
   GroupHealth& blame(Mark mark);
 

@@ -253,7 +253,7 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
   std::optional<nccl::NcclCommunicator> nccl_;  // A group of one has none.
 };
 
-// It is done when the GPU has passed it and the peers are known to have made the same calls.
+// It is done when the GPU has passed it and the peers are known to have made the same calls, and not aborted.
 class CudaWork final : public WorkState {
  public:
   CudaWork(NcclPath& path, Queued queued)
@@ -288,7 +288,7 @@ class CudaWork final : public WorkState {
     const cuda::DeviceScope scope(path_.gpu_);
     const absl::StatusOr<bool> has_passed = queued_.event->query();
     if (!has_passed.ok()) path_.report_error(has_passed.status()).IgnoreError();
-    const bool is_confirmed = has_passed.value_or(false) && path_.audit_.ask(queued_.marks, Goal::agreed);
+    const bool is_confirmed = has_passed.value_or(false) && path_.audit_.ask(queued_.marks, Goal::sound);
     // Until the GPU has passed work that involves peers, the deadline is the watchdog's.
     if (!is_confirmed && (has_passed.value_or(false) || queued_.marks.empty())) {
       deadline_ = std::min(deadline_, absl::Now() + queued_.timeout);
@@ -303,7 +303,7 @@ class CudaWork final : public WorkState {
 
   void report_timeout() {
     if (queued_.marks.empty()) return path_.report_stuck_stream(queued_.timeout);
-    path_.audit_.report_timeout(queued_.marks, Goal::agreed, queued_.timeout).IgnoreError();
+    path_.audit_.report_timeout(queued_.marks, Goal::sound, queued_.timeout).IgnoreError();
   }
 
   const std::shared_ptr<WorldState> world_;

@@ -4,6 +4,8 @@
 #include <csignal>
 
 #include "absl/time/clock.h"
+#include "meshcomm/collectives/channel.h"
+#include "meshcomm/collectives/group_access.h"
 #include "tests/nccl/gpus.h"
 
 namespace meshcomm::test {
@@ -203,6 +205,31 @@ TEST_CASE("work that an abort let through never reports success") {
     if (is_rank(world, 0)) world.abort(absl::CancelledError("the loss is NaN"));
     EXPECT(values_of(tensor) != Ints(4, 4));
     EXPECT_ERROR(work.wait(), kCancelled, "the loss is NaN");
+  });
+}
+
+TEST_CASE("wait and close do not vouch for a call whose peer has failed, however late the news is") {
+  const bool closes = GENERATE(false, true);
+  const bool peer_drops_group = GENERATE(false, true);
+  // With strict checks, the ranks are known to agree before their kernels run.
+  on_ranks(gpu_job(2, {}, {"MESHCOMM_CHECK=strict"}), [&](const World& world) {
+    std::optional<ProcessGroup> group = VALUE(world.new_group(global_ranks({0, 1})));
+    const Tensor tensor = filled(world, 4, 1);
+    Work work = VALUE(group->start({op::AllReduce{tensor, tensor}}));
+    CUDA_OK(set_device(world.device().index()));
+    CUDA_OK(device_synchronize());
+    if (is_rank(world, 0)) {
+      internal::GroupAccess::channel(*group)->health().adopt(
+          absl::CancelledError("the loss is NaN"));  // This tells nobody.
+      EXPECT_ERROR(work.wait(), kCancelled, "the loss is NaN");
+      work = Work();
+      if (peer_drops_group) group.reset();
+    }
+    EXPECT_OK(world.group().barrier());
+    if (is_rank(world, 0)) return world.group().barrier().IgnoreError();  // It stays until the other has its answer.
+    const absl::Status status = closes ? world.close() : work.wait();
+    EXPECT(std::string(status.message()).find("the loss is NaN") != std::string::npos);
+    if (!closes) EXPECT_OK(world.group().barrier());
   });
 }
 
