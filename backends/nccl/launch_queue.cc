@@ -1,5 +1,7 @@
 #include "meshcomm/backends/nccl/launch_queue.h"
 
+#include <future>
+
 #include "meshcomm/core/cuda/backoff.h"
 
 namespace meshcomm::internal::nccl {
@@ -9,6 +11,8 @@ using Clock = std::chrono::steady_clock;
 
 // Callers never wake the watchdog, which would cost each call a system call.
 constexpr std::chrono::milliseconds kBusyTick(2), kIdleTick(20), kPatrolInterval(100);
+// Time for an abort to stop a launch that NCCL is still making. NCCL gives no sign of that.
+constexpr std::chrono::milliseconds kLaunchStopTime(500);
 
 bool is_at_work(const LaunchQueue::Client* client) { return client->handle != nullptr && client->is_busy(); }
 
@@ -93,16 +97,18 @@ absl::StatusOr<std::shared_ptr<cuda::Event>> LaunchQueue::Turn::submit(const cud
   if (stream.graph == nullptr) {
     queue_.in_flight_.push_back({&client_, event, timeout_});
     ++client_.issued;
-    return event;
   }
+  return event;
+}
+
+absl::Status LaunchQueue::Turn::count_graph(cudaGraph_t graph) {
   using Count = std::shared_ptr<std::atomic<int>>;
   const cudaHostFn_t release = [](void* object) { --**std::unique_ptr<Count>(static_cast<Count*>(object)); };
   auto* const count = new Count(client_.graphs);
   ++**count;
-  const cudaError_t error = queue_.gpu_.api().graph_retain(stream.graph, count, release);
+  const cudaError_t error = queue_.gpu_.api().graph_retain(graph, count, release);
   if (error != cudaSuccess) release(count);
-  MESHCOMM_RETURN_IF_ERROR(queue_.gpu_.check(error, "follow the graph's lifetime"));
-  return event;
+  return queue_.gpu_.check(error, "follow the graph's lifetime");
 }
 
 absl::Status LaunchQueue::Turn::give_up(const absl::Status& error) {
@@ -212,10 +218,14 @@ void LaunchQueue::abort_if_needed() {
 void LaunchQueue::abort_handles(std::vector<ncclComm_t> handles, bool has_graphs) {
   if (has_graphs) {
     // NCCL stops the kernels at once, but returns only when the user has destroyed the graphs.
-    std::thread([&gpu = gpu_, &api = api_, handles = std::move(handles)] {
+    std::packaged_task<void()> task([&gpu = gpu_, &api = api_, handles = std::move(handles)] {
       gpu.api().set_device(gpu.device().index());
       abort_together(api, handles);
-    }).detach();
+    });
+    const std::future<void> ended = task.get_future();
+    std::thread(std::move(task)).detach();
+    const auto is_issuing = [](const Client* client) { return client->is_issuing.load(); };
+    if (std::any_of(clients_.begin(), clients_.end(), is_issuing)) ended.wait_for(kLaunchStopTime);
     return;
   }
   handles.insert(handles.end(), unused_handles_.begin(), unused_handles_.end());

@@ -47,6 +47,8 @@ class LaunchQueue {
     // Takes the result of a call, and returns once NCCL has finished making it.
     absl::Status await(ncclResult_t result, const char* action);
     absl::Status follow_last_launch(const cuda::StreamState& stream) { return queue_.order_.follow(stream); }
+    // Comes before NCCL sees a capture: from then on, an abort may wait for the graph and must not hold up its owner.
+    absl::Status count_graph(cudaGraph_t graph);
     // Ends a launch, and returns the event after it.
     absl::StatusOr<std::shared_ptr<cuda::Event>> submit(const cuda::StreamState& stream);
     // Fails the group, unless it has failed, and aborts. Returns the first cause.

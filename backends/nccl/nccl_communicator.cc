@@ -42,6 +42,7 @@ absl::Status NcclCommunicator::run(absl::Span<const FlatOp> batch, const CallCon
   MESHCOMM_RETURN_IF_ERROR(client_.supervisor.status());
   const auto await_launch = [&](ncclResult_t result) { return turn.await(result, "queue the call"); };
   absl::Status status = turn.follow_last_launch(stream);
+  if (status.ok() && stream.graph != nullptr) status = turn.count_graph(stream.graph);
   if (status.ok()) status = queue_batch({api_, client_.handle, rank_, size_, gpu_, stream, await_launch}, batch);
   if (!status.ok()) return turn.give_up(status);
   absl::StatusOr<std::shared_ptr<cuda::Event>> event = turn.submit(stream);

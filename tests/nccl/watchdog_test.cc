@@ -2,6 +2,7 @@
 #include <nccl.h>
 
 #include <csignal>
+#include <thread>
 
 #include "absl/time/clock.h"
 #include "meshcomm/collectives/channel.h"
@@ -230,6 +231,31 @@ TEST_CASE("wait and close do not vouch for a call whose peer has failed, however
     const absl::Status status = closes ? world.close() : work.wait();
     EXPECT(std::string(status.message()).find("the loss is NaN") != std::string::npos);
     if (!closes) EXPECT_OK(world.group().barrier());
+  });
+}
+
+TEST_CASE("an abort ends a group's first captured call") {
+  on_ranks(gpu_job(2), [](const World& world) {
+    const CallOptions on{new_stream(world)};
+    const Tensor tensor = warmed(world, world.group());
+    const Tensor message = filled(world, 4, 0);
+    world.group().barrier().IgnoreError();
+    if (is_rank(world, 1)) {
+      EXPECT_ERROR(await_failure(world.group()), kCancelled, "enough");
+      return;
+    }
+    const std::jthread ender([&] {
+      eventually([] { return simulator::call_count("ncclRecv") > 0; });
+      world.abort(absl::CancelledError("enough"));
+    });
+    // The all-reduce ties the communicator to the graph, and then the recv waits for its connection.
+    CUDA_OK(stream_begin_capture(on.stream, cudaStreamCaptureModeRelaxed));
+    EXPECT_ERROR(world.group().start({op::AllReduce{tensor, tensor}, op::Recv{message, GlobalRank(1)}}, on), kCancelled,
+                 "enough");
+    cudaGraph_t graph = nullptr;
+    if (cuda().stream_end_capture(on.stream, &graph) == cudaSuccess) CUDA_OK(graph_destroy(graph));
+    EXPECT_OK(world.close());
+    eventually([] { return simulator::census().communicators == 0; });
   });
 }
 
