@@ -62,10 +62,11 @@ void LaunchQueue::leave(Client& client) {
 
 void LaunchQueue::free_unused_handles() {
   const cuda::DeviceScope scope(gpu_);
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   note_finished_launches();
   if (unused_handles_.empty() || std::any_of(clients_.begin(), clients_.end(), is_at_work)) return;
   abort_handles({}, false);
+  lock.unlock();
   gpu_.trim();  // The scratch memory of a group's stream has no further taker.
 }
 

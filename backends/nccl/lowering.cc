@@ -38,6 +38,12 @@ struct Piece {
 };
 using Pieces = absl::InlinedVector<Piece, 16>;
 
+// The room for each member's contribution to what `rank` reduces with our kernel.
+int64_t slot_bytes(const FlatOp& op, int rank, int size) {
+  const int64_t bytes = (op.in_counts.empty() ? op.count : op.in_counts[rank]) * size_of(op.dtype);
+  return round_up(op.kind == OpKind::reduce_scatter ? bytes : ceil_div(bytes, size), cuda::kWidestAccess);
+}
+
 class Lowering : LaunchSite {
  public:
   explicit Lowering(const LaunchSite& site) : LaunchSite(site) {}
@@ -188,31 +194,38 @@ class Lowering : LaunchSite {
   absl::Status reduce_with_our_kernel(const FlatOp& op) {
     const int64_t element = size_of(op.dtype);
     const bool scatters = op.kind == OpKind::reduce_scatter;
+    const int64_t stride = slot_bytes(op, rank, size);
     Pieces all = pieces(op, op.in_counts);
     if (!scatters) {
       const int64_t bytes = op.count * element;
-      const int64_t share = round_up(ceil_div(bytes, size), cuda::kWidestAccess);
       for (int member = 0; member < size; ++member) {
-        const int64_t offset = std::min(member * share, bytes);
-        all[member] = {offset, std::min(share, bytes - offset)};
+        const int64_t offset = std::min(member * stride, bytes);
+        all[member] = {offset, std::min(stride, bytes - offset)};
       }
     }
     const Piece own = all[rank];
-    const int64_t stride = round_up(own.bytes, cuda::kWidestAccess);
-    MESHCOMM_ASSIGN_OR_RETURN(const std::shared_ptr<void> scratch, gpu.allocate(size * stride, stream));
-    auto* const inputs = static_cast<std::byte*>(scratch.get());
     Pieces slots(size);
     for (int member = 0; member < size; ++member) slots[member] = {member * stride, own.bytes};
-    MESHCOMM_RETURN_IF_ERROR(exchange(op.in, all, inputs, slots));
+    MESHCOMM_RETURN_IF_ERROR(exchange(op.in, all, scratch, slots));
 
-    std::byte* const result = scatters ? op.out : op.out != nullptr ? op.out + own.offset : inputs;
-    MESHCOMM_RETURN_IF_ERROR(combine(op, inputs, stride, result, own.bytes / element));
+    std::byte* const result = scatters ? op.out : op.out != nullptr ? op.out + own.offset : scratch;
+    MESHCOMM_RETURN_IF_ERROR(combine(op, scratch, stride, result, own.bytes / element));
     if (scatters) return absl::OkStatus();
     return op.kind == OpKind::reduce ? gather(result, op.out, all, op.peer.value()) : all_gather(result, op.out, all);
   }
 };
 
 }  // namespace
+
+// The operations run one after another, so they share it.
+int64_t scratch_bytes(absl::Span<const FlatOp> batch, int rank, int size) {
+  int64_t most = 0;
+  for (const FlatOp& op : batch) {
+    if (!is_reduction(op.kind) || native_reduction(op.dtype, op.reduce)) continue;
+    most = std::max(most, size * slot_bytes(op, rank, size));
+  }
+  return most;
+}
 
 absl::Status queue_batch(const LaunchSite& site, absl::Span<const FlatOp> batch) {
   Lowering lowering(site);

@@ -21,9 +21,13 @@ struct LaunchSite {
   int rank, size;
   cuda::Gpu& gpu;  // The current device.
   cuda::StreamState stream;
+  std::byte* scratch;  // Of scratch_bytes(), valid in the order of the stream.
   // Takes the result of a call, or of a group of them, and returns once its kernel is on the stream.
   absl::FunctionRef<absl::Status(ncclResult_t)> await_launch;
 };
+
+// The device memory that the batch needs on this member.
+int64_t scratch_bytes(absl::Span<const FlatOp> batch, int rank, int size);
 
 // Each collective is a launch of its own, because NCCL needs all ranks to group collectives alike and batches need not
 // be alike. The sends and recvs follow as one group. A barrier queues nothing.

@@ -38,12 +38,19 @@ absl::Status NcclCommunicator::connect(absl::Duration timeout) {
 
 absl::Status NcclCommunicator::run(absl::Span<const FlatOp> batch, const CallContext& call) {
   const cuda::StreamState& stream = *call.stream;
+  // Allocating may run deleters and wait for the device, so it must not be in a Turn, which keeps the watchdog out.
+  std::shared_ptr<void> scratch;
+  if (const int64_t bytes = scratch_bytes(batch, rank_, size_); bytes > 0) {
+    MESHCOMM_ASSIGN_OR_RETURN(scratch, gpu_.allocate(bytes, stream));
+  }
   LaunchQueue::Turn turn(*queue_, client_, call.timeout);
   MESHCOMM_RETURN_IF_ERROR(client_.supervisor.status());
   const auto await_launch = [&](ncclResult_t result) { return turn.await(result, "queue the call"); };
   absl::Status status = turn.follow_last_launch(stream);
   if (status.ok() && stream.graph != nullptr) status = turn.count_graph(stream.graph);
-  if (status.ok()) status = queue_batch({api_, client_.handle, rank_, size_, gpu_, stream, await_launch}, batch);
+  auto* const memory = static_cast<std::byte*>(scratch.get());
+  if (status.ok())
+    status = queue_batch({api_, client_.handle, rank_, size_, gpu_, stream, memory, await_launch}, batch);
   if (!status.ok()) return turn.give_up(status);
   absl::StatusOr<std::shared_ptr<cuda::Event>> event = turn.submit(stream);
   if (!event.ok()) return turn.give_up(event.status());

@@ -259,6 +259,20 @@ TEST_CASE("an abort ends a group's first captured call") {
   });
 }
 
+TEST_CASE("the deadline holds while a reduction's scratch memory waits for a stuck kernel") {
+  on_ranks(gpu_job(2, {.memory_mib = 96}), [](const World& world) {
+    const Tensor tensor = warmed(world, world.group());
+    if (is_rank(world, 0)) {
+      // Its scratch fits only when the pool has given back the dropped block, which waits for the device.
+      const Tensor shorts = VALUE(world.empty({4 << 20}, DType::int16));
+      EXPECT_OK(Tensor::empty({10 << 20}, DType::uint8, world.device()));
+      EXPECT_OK(world.group().all_reduce(tensor, ReduceOp::sum, {.timeout = absl::Seconds(1)}));
+      EXPECT_ERROR(world.group().all_reduce(shorts), kDeadlineExceeded, "global rank 1 on ");
+    }
+    EXPECT_ERROR(await_failure(world.group()), kDeadlineExceeded, "global rank 1 on ");
+  });
+}
+
 TEST_CASE("a call that NCCL or CUDA fails on one rank fails on all") {
   const std::string function = GENERATE("ncclAllReduce", "ncclSend", "ncclGroupEnd", "cudaLaunchKernel", "cudaMalloc",
                                         "cudaEventRecord", "cudaStreamWaitEvent", "cudaStreamCreateWithPriority");
