@@ -13,6 +13,8 @@ using Clock = std::chrono::steady_clock;
 constexpr std::chrono::milliseconds kBusyTick(2), kIdleTick(20), kPatrolInterval(100);
 // Time for an abort to stop a launch that NCCL is still making. NCCL gives no sign of that.
 constexpr std::chrono::milliseconds kLaunchStopTime(500);
+// CUDA's queue holds about a thousand entries, and a call makes several: its kernels, event records and waits.
+constexpr size_t kMostInFlight = 128;
 
 bool is_at_work(const LaunchQueue::Client* client) { return client->handle != nullptr && client->is_busy(); }
 
@@ -72,8 +74,16 @@ void LaunchQueue::free_unused_handles() {
 
 // ---- issuing ----
 
-LaunchQueue::Turn::Turn(LaunchQueue& queue, Client& client, absl::Duration timeout)
+LaunchQueue::Turn::Turn(LaunchQueue& queue, Client& client, absl::Duration timeout, bool needs_room)
     : queue_(queue), client_(client), timeout_(timeout), turn_(queue.turn_mutex_), lock_(queue.mutex_) {
+  // The watchdog keeps the deadline of the launch that is in the way.
+  for (cuda::Backoff backoff;
+       needs_room && queue_.in_flight_.size() >= kMostInFlight && client_.supervisor.status().ok();) {
+    lock_.unlock();
+    backoff.pause();
+    lock_.lock();
+    queue_.note_finished_launches();
+  }
   client_.is_issuing = true;
 }
 

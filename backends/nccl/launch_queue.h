@@ -8,7 +8,10 @@
 // same dead peer. So a failed communicator with work in flight is aborted together with all others that have some, and
 // they fail with its cause. Each has failed before its kernels are made to quit, so no garbage is ever called good.
 //
-// The end. For the same reason, the handle of an idle communicator is only put aside when it leaves. Such handles are
+// Room. A launch blocks when CUDA's own queue is full, and would then keep the watchdog from the mutex for as long as
+// the oldest kernel is stuck. So only so many are in flight, and the next waits without the mutex.
+//
+// The end. Since an abort waits, the handle of an idle communicator is only put aside when it leaves. Such handles are
 // freed by a caller that may wait, when nothing is in flight.
 #pragma once
 
@@ -41,7 +44,8 @@ class LaunchQueue {
   // One thread's right to call NCCL on this GPU.
   class Turn {
    public:
-    Turn(LaunchQueue& queue, Client& client, absl::Duration timeout);
+    // With `needs_room`, it first waits until another launch may be in flight, or the group has failed.
+    Turn(LaunchQueue& queue, Client& client, absl::Duration timeout, bool needs_room = false);
     ~Turn();
 
     // Takes the result of a call, and returns once NCCL has finished making it.

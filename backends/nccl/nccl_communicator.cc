@@ -43,7 +43,7 @@ absl::Status NcclCommunicator::run(absl::Span<const FlatOp> batch, const CallCon
   if (const int64_t bytes = scratch_bytes(batch, rank_, size_); bytes > 0) {
     MESHCOMM_ASSIGN_OR_RETURN(scratch, gpu_.allocate(bytes, stream));
   }
-  LaunchQueue::Turn turn(*queue_, client_, call.timeout);
+  LaunchQueue::Turn turn(*queue_, client_, call.timeout, /*needs_room=*/stream.graph == nullptr);
   MESHCOMM_RETURN_IF_ERROR(client_.supervisor.status());
   const auto await_launch = [&](ncclResult_t result) { return turn.await(result, "queue the call"); };
   absl::Status status = turn.follow_last_launch(stream);

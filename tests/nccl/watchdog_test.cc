@@ -273,6 +273,22 @@ TEST_CASE("the deadline holds while a reduction's scratch memory waits for a stu
   });
 }
 
+TEST_CASE("a host runs at most 128 calls ahead of its GPU, and a failure ends its wait for room") {
+  on_ranks(gpu_job(2), [](const World& world) {
+    const ProcessGroup group = world.group();
+    const Tensor tensor = warmed(world, group);
+    for (int call = 0; call < 300; ++call) EXPECT_OK(group.all_reduce(tensor, ReduceOp::max));
+    EXPECT_OK(start_and_wait(group, op::AllReduce{tensor, tensor}));
+    EXPECT_EQ(values_of(tensor), Ints(4, 4));
+    if (is_rank(world, 0)) {
+      int queued = 0;
+      while (queued <= 128 && group.all_reduce(tensor, ReduceOp::max, {.timeout = absl::Seconds(1)}).ok()) ++queued;
+      EXPECT(queued <= 128);
+    }
+    EXPECT_ERROR(await_failure(group), kDeadlineExceeded, "global rank 1 on ");
+  });
+}
+
 TEST_CASE("a call that NCCL or CUDA fails on one rank fails on all") {
   const std::string function = GENERATE("ncclAllReduce", "ncclSend", "ncclGroupEnd", "cudaLaunchKernel", "cudaMalloc",
                                         "cudaEventRecord", "cudaStreamWaitEvent", "cudaStreamCreateWithPriority");
