@@ -1,9 +1,24 @@
 #include "meshcomm/backends/nccl/nccl_communicator.h"
 
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "meshcomm/backends/nccl/lowering.h"
 #include "meshcomm/core/cuda/backoff.h"
 
 namespace meshcomm::internal::nccl {
+namespace {
+
+// A rank that sees one GPU cannot tell whether the others see the same one, so NCCL is the first to find that out.
+absl::Status with_advice(const absl::Status& error) {
+  if (!absl::StrContains(error.message(), "Duplicate GPU")) return error;
+  return {
+      error.code(),
+      absl::StrCat(error.message(),
+                   "\nEach rank needs a GPU of its own. List one for each of the host's ranks in CUDA_VISIBLE_DEVICES, "
+                   "check WorldOptions::device, start fewer ranks, or set MESHCOMM_DEVICE=cpu to run on the CPU.")};
+}
+
+}  // namespace
 
 NcclCommunicator::NcclCommunicator(cuda::Gpu& gpu, const NcclApi& api, GroupRank rank, int size, Supervisor& supervisor)
     : gpu_(gpu), api_(api), rank_(rank.value()), size_(size), queue_(LaunchQueue::of(gpu, api)), client_{supervisor} {}
@@ -33,7 +48,7 @@ absl::Status NcclCommunicator::connect(absl::Duration timeout) {
   const ncclResult_t result = api_.comm_init_rank_config(&client_.handle, size_, id, rank_, &config);
   handle_ = client_.handle;
   const absl::Status status = turn.await(result == ncclSuccess ? ncclInProgress : result, "connect the group");
-  return status.ok() ? status : turn.give_up(status);
+  return status.ok() ? status : turn.give_up(with_advice(status));
 }
 
 absl::Status NcclCommunicator::run(absl::Span<const FlatOp> batch, const CallContext& call) {

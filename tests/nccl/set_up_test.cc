@@ -149,6 +149,8 @@ TEST_CASE("a world that cannot be made says why on every rank") {
   expect_failure(
       gpu_job(2), [](int) { setenv("CUDA_VISIBLE_DEVICES", "3", 1); }, "NCCL could not connect the group");
   expect_failure(
+      gpu_job(2), [](int) { setenv("CUDA_VISIBLE_DEVICES", "0", 1); }, "Each rank needs a GPU of its own");
+  expect_failure(
       gpu_job(2), [](int) { simulator::fail_call("ncclGetUniqueId", ncclSystemError); }, "make an id");
 }
 
