@@ -129,7 +129,26 @@ absl::Status add_read(std::vector<LoadPlan::Read>& reads, const StoredPiece& pie
 struct Source {
   Target target;
   const StoredTensor* stored;
+  const std::string* name;
 };
+
+absl::Status check_apart(const std::vector<Source>& sources) {
+  std::vector<std::pair<const TensorState*, const std::string*>> uses;
+  for (const Source& source : sources) {
+    for (const Holder& holder : source.target.holders) {
+      if (!holder.tensor.device().is_meta()) uses.emplace_back(TensorAccess::state(holder.tensor), source.name);
+    }
+  }
+  std::sort(uses.begin(), uses.end(), [](auto a, auto b) { return std::less()(a.first->data, b.first->data); });
+  for (auto a = uses.begin(); a != uses.end(); ++a) {
+    for (auto b = a + 1; b != uses.end() && b->first->data < a->first->data + a->first->span_bytes; ++b) {
+      if (a->second == b->second || !overlap(*a->first, *b->first)) continue;
+      return absl::InvalidArgumentError(absl::StrCat("entries ", in_quotes(*a->second), " and ", in_quotes(*b->second),
+                                                     " share memory without being tied. Give each its own."));
+    }
+  }
+  return absl::OkStatus();
+}
 
 absl::Status add_reads(LoadPlan& plan, const Source& source, const World& world, Stream stream) {
   for (const Holder& holder : source.target.holders) {
@@ -186,8 +205,9 @@ absl::StatusOr<LoadPlan> plan_load(const Catalogue& catalogue, const StateDict& 
       continue;
     }
     MESHCOMM_RETURN_IF_ERROR(check_matches(name, *target, stored->second, options.cast));
-    if (found.insert(tie_key(*target)).second) sources.push_back({*std::move(target), &stored->second});
+    if (found.insert(tie_key(*target)).second) sources.push_back({*std::move(target), &stored->second, &name});
   }
+  MESHCOMM_RETURN_IF_ERROR(check_apart(sources));
 
   LoadPlan plan;
   for (const auto& [name, key] : absent) {

@@ -30,6 +30,8 @@ struct GroupAccess {
                                                 uint64_t fingerprint = 0);
   // All ranks in global order, kept for the sends and recvs between two meshes.
   static ProcessGroup transfer_group(const World& world);
+  // The same on all the ranks of a world of two or more, and different for any other.
+  static uint64_t identity(const World& world);
   // For each global rank, the lowest rank on its host.
   static absl::Span<const int> hosts(const World& world);
 

@@ -4,6 +4,12 @@
 
 namespace meshcomm::internal {
 
+namespace {
+thread_local bool is_progress_thread = false;
+}
+
+bool ProgressThread::is_current() { return is_progress_thread; }
+
 ProgressThread::~ProgressThread() {
   if (!thread_.joinable()) return;
   {
@@ -35,6 +41,7 @@ bool ProgressThread::drain_within(std::chrono::nanoseconds limit) {
 }
 
 void ProgressThread::loop() {
+  is_progress_thread = true;
   std::unique_lock lock(mutex_);
   while (true) {
     changed_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });

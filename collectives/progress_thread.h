@@ -15,6 +15,9 @@ class ProgressThread {
  public:
   ~ProgressThread();
 
+  // Whether the caller is one, of any group.
+  static bool is_current();
+
   void push(std::function<void()> task);
   // When true, all that the tasks wrote is visible to the caller.
   bool idle() const { return unfinished_.load(std::memory_order_acquire) == 0; }

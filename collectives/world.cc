@@ -96,6 +96,9 @@ absl::StatusOr<ProcessGroup> GroupAccess::new_group(const World& world, std::vec
 }
 
 ProcessGroup GroupAccess::transfer_group(const World& world) { return wrap(world.state_->transfers()); }
+uint64_t GroupAccess::identity(const World& world) {
+  return hash_text(world.state_->context().control->members()[0].socket_name);
+}
 absl::Span<const int> GroupAccess::hosts(const World& world) { return world.state_->context().hosts; }
 Traffic GroupAccess::traffic(const World& world) { return world.state_->traffic(); }
 

@@ -30,7 +30,10 @@ WorldState::WorldState(std::unique_ptr<ControlPlane> control, const Settings& se
 absl::StatusOr<std::shared_ptr<WorldState>> WorldState::create(std::unique_ptr<ControlPlane> control,
                                                                const Settings& settings, const WorldOptions& options) {
   const auto destroy = [](WorldState* state) {
-    if (!state->context_.fork.in_child()) delete state;
+    if (state->context_.fork.in_child()) return;
+    // A tensor's owner may hold the last handle, and a progress thread cannot wait for itself.
+    if (ProgressThread::is_current()) return std::thread([state] { delete state; }).detach();
+    delete state;
   };
   const std::shared_ptr<WorldState> state(new WorldState(std::move(control), settings), destroy);
   WorldContext& world = state->context_;

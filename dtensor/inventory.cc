@@ -5,7 +5,9 @@
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
+#include "meshcomm/collectives/group_access.h"
 #include "meshcomm/core/errors.h"
+#include "meshcomm/core/hash.h"
 #include "meshcomm/core/overlap.h"
 #include "meshcomm/dtensor/dtensor_state.h"
 #include "meshcomm/dtensor/pairing.h"
@@ -102,14 +104,18 @@ class Stocktaker {
     const int position = *MeshState::of(tensor.mesh())->position;
     // The other end is on no grid that this rank knows.
     if (is_target_) {
+      spread_targets_.insert(entry.name);
       const Roles roles({}, layout);
       if (grid.index(position, roles.pinned) != 0) {
+        const Piece whole{{}, local};
+        if (!target_keys_.insert(key_of(whole)).second) return absl::OkStatus();
         inventory_.blanks.emplace_back(local, *roles.blank);
+        blanked_.emplace_back(Entry{entry.name}, whole);
         return absl::OkStatus();
       }
     } else if (const MeshDims reduced = Roles(layout, {}).reduced; !reduced.empty()) {
       entry.term = {folds_of(layout, reduced), grid.index(position, MeshDims(reduced.rbegin(), reduced.rend())),
-                    Tiling::of(layout).fingerprint()};
+                    mix(Tiling::of(layout).fingerprint(), GroupAccess::identity(tensor.mesh().world()))};
     }
     for (const Box& box : layout.boxes(tensor.mesh().world().rank())) {
       Tensor view = local;
@@ -166,14 +172,19 @@ class Stocktaker {
         }
       }
     }
+    for (const auto& [entry, piece] : blanked_)
+      uses.push_back({&entry, &piece, TensorAccess::state(piece.tensor), true});
     std::sort(uses.begin(), uses.end(), [](Use a, Use b) { return std::less()(a.state->data, b.state->data); });
     for (auto a = uses.begin(); a != uses.end(); ++a) {
+      const bool is_spread = spread_targets_.contains(a->entry->name);
       for (auto b = a + 1; b != uses.end() && b->state->data < a->state->data + a->state->span_bytes; ++b) {
-        if (!(a->writes || b->writes) || !overlap(*a->state, *b->state)) continue;
+        if (!(a->writes || b->writes) || (is_spread && a->entry == b->entry) || !overlap(*a->state, *b->state))
+          continue;
         const Use& reader = a->writes ? *b : *a;
         const Use& writer = a->writes ? *a : *b;
-        const bool same_values =
-            !reader.writes && reader.entry->term.folds.empty() && reader.entry->tied_to == tied_to(writer.entry->name);
+        const bool is_blanked = writer.entry->pieces.empty();
+        const bool same_values = !reader.writes && !is_blanked && reader.entry->term.folds.empty() &&
+                                 reader.entry->tied_to == tied_to(writer.entry->name);
         if (same_values && coincide(*a->piece, *b->piece)) continue;
         return absl::InvalidArgumentError(absl::StrCat("target \"", writer.entry->name, "\" shares memory with ",
                                                        reader.writes ? "target \"" : "source \"", reader.entry->name,
@@ -193,6 +204,8 @@ class Stocktaker {
   Inventory inventory_;
   bool is_target_ = false;  // Of the entry being added.
   std::set<PieceKey> target_keys_;
+  std::vector<std::pair<Entry, Piece>> blanked_;
+  std::set<std::string> spread_targets_;  // DTensors, whose boxes cannot overlap each other.
   std::map<std::tuple<std::vector<PieceKey>, Shape, uint64_t>, std::string> first_names_;
 };
 

@@ -2,9 +2,10 @@
 //  1. Each member lists its sources to all, and then chooses a holder for each box that it wants.
 //  2. Each names its holders and its scratch bound to all, so that both ends of a pair know the pair's budget.
 //  3. Each sends its holders their requests.
-//  4. Each says that it has its memory.
+//  4. Each says that it has its memory, with a random number that tells this Transfer from others like it.
 #include "meshcomm/dtensor/transfer.h"
 
+#include <random>
 #include <set>
 
 #include "meshcomm/core/errors.h"
@@ -127,16 +128,12 @@ absl::StatusOr<std::shared_ptr<TransferState>> negotiate(const ProcessGroup& gro
   absl::StatusOr<Pipeline> pipeline =
       schedule.ok() ? Pipeline::build(world, device, self, *inventory, *shopping, *schedule, *asked)
                     : schedule.status();
-  MESHCOMM_ASSIGN_OR_RETURN(const std::vector<std::string> wants, share(group, pipeline, [&](const Pipeline&) {
-                              uint64_t names = 0;
-                              for (const Entry& entry : inventory->targets) names = mix(names, hash_text(entry.name));
-                              return Encoder().number(names).take();
+  MESHCOMM_ASSIGN_OR_RETURN(const std::vector<std::string> nonces, share(group, pipeline, [&](const Pipeline&) {
+                              return Encoder().number(std::random_device()()).take();
                             }));
   inventory->commit();
   uint64_t fingerprint = 0;
-  for (int member = 0; member < group.size(); ++member) {
-    fingerprint = mix(mix(fingerprint, hash_text(listings[member])), hash_text(wants[member]));
-  }
+  for (const std::string& nonce : nonces) fingerprint = mix(fingerprint, hash_text(nonce));
   return std::make_shared<TransferState>(group, *std::move(pipeline), fingerprint);
 }
 

@@ -1,6 +1,7 @@
 #include "meshcomm/dtensor/transfer_state.h"
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <thread>
 
@@ -27,6 +28,12 @@ class Sequence final : public WorkState {
   const std::vector<Work> works_;
 };
 
+// A batch that moves nothing, and only takes its place in the group's order.
+std::array<Op, 2> marker(const ProcessGroup& group, Device device) {
+  const Tensor nothing = *Tensor::view(nullptr, {0}, DType::uint8, device);
+  return {op::Send{nothing, group.rank()}, op::Recv{nothing, group.rank()}};
+}
+
 // On the CPU a batch is itself a copy, so packing beside it takes a second core.
 bool can_overlap(const World& world, Device device) {
   return device.is_cuda() || 2 * world.local_size() <= static_cast<int>(std::thread::hardware_concurrency());
@@ -42,6 +49,8 @@ TransferState::TransferState(ProcessGroup group, Pipeline pipeline, uint64_t fin
 
 absl::Status TransferState::run(const CallOptions& options) {
   MESHCOMM_RETURN_IF_ERROR(finish_last_start(options));
+  // The first packing must see what the group's started calls write.
+  MESHCOMM_RETURN_IF_ERROR(GroupAccess::run(group_, marker(group_, pipeline_->device), options, origin_));
   MESHCOMM_RETURN_IF_ERROR(run_rounds(options));
   return keep_until_done(pipeline_->tensors, options.stream);
 }
@@ -84,10 +93,9 @@ absl::StatusOr<Work> TransferState::start_on_gpu(CallOptions options) const {
     MESHCOMM_RETURN_IF_ERROR(run_locally(round.unpack, options));
   }
   MESHCOMM_RETURN_IF_ERROR(keep_until_done(pipeline_->tensors, options.stream));
-  // A batch that moves nothing marks the end of the last unpacking.
-  MESHCOMM_ASSIGN_OR_RETURN(const Tensor nothing, Tensor::view(nullptr, {0}, DType::uint8, pipeline_->device));
-  const Op marker[] = {op::Send{nothing, group_.rank()}, op::Recv{nothing, group_.rank()}};
-  MESHCOMM_ASSIGN_OR_RETURN(works.emplace_back(), GroupAccess::start(group_, marker, options, origin_));
+  // It marks the end of the last unpacking.
+  MESHCOMM_ASSIGN_OR_RETURN(works.emplace_back(),
+                            GroupAccess::start(group_, marker(group_, pipeline_->device), options, origin_));
   return Work(std::make_shared<Sequence>(std::move(works)));
 }
 

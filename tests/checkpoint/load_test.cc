@@ -213,6 +213,8 @@ TEST_CASE("one member's bad entry or path fails the load on all, before any tens
                  "Partial");
     EXPECT_ERROR(load_with("h.z", VALUE(Tensor::view(real.data(), {4}, DType::int64, real.device(), {0}))),
                  kInvalidArgument, "overlaps itself");
+    EXPECT_ERROR(load_with("h.z", Pieces{{4}, DType::int64, {{{0}, VALUE(real.narrow(0, 1, 1))}}}), kInvalidArgument,
+                 "\"h.z\"", "share memory");
     for (const Pieces::Piece& piece : std::vector<Pieces::Piece>{
              {{3}, meta({2})}, {{-1}, meta({2})}, {{0, 0}, meta({2})}, {{0}, meta({2}, DType::int8)}}) {
       EXPECT_ERROR(load_with("h.z", Pieces{{4}, DType::int64, {piece}}), kInvalidArgument, "\"h.z\"", "piece");

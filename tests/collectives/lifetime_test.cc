@@ -45,6 +45,21 @@ TEST_CASE("tensors stay alive while work on them is in flight") {
   });
 }
 
+TEST_CASE("a tensor in flight may hold the last handle of its world") {
+  require_all_ok(run_ranks({2}, [](const World& world) {
+    int64_t value = 1;
+    Work work;
+    {
+      const auto owner = std::make_shared<World>(std::move(const_cast<World&>(world)));
+      if (owner->rank() == GlobalRank(1)) absl::SleepFor(absl::Milliseconds(50));
+      const Tensor tensor = VALUE(Tensor::view(&value, {}, DType::int64, Device::cpu(), {}, owner));
+      work = VALUE(owner->group().start({op::AllReduce{tensor, tensor}}));
+    }
+    EXPECT_OK(work.wait());
+    EXPECT_EQ(value, 2);
+  }));
+}
+
 TEST_CASE("a root may drop its group before the others have read") {
   on_ranks(3, [](const World& world) {
     const bool is_root = world.rank() == GlobalRank(0);

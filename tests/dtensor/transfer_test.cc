@@ -1,5 +1,6 @@
 #include "meshcomm/dtensor/transfer.h"
 
+#include "absl/time/clock.h"
 #include "meshcomm/dtensor/transfer_state.h"
 #include "tests/dtensor/samples.h"
 #include "tests/support/catch.h"
@@ -217,6 +218,67 @@ TEST_CASE("a prefetch gathers in place while the group goes on, and outlives its
     EXPECT_OK(work.wait());
     EXPECT_EQ(values_of(ones), Ints{2});
     EXPECT_EQ(values_of(whole), iota(2 * kHalf));
+  });
+}
+
+// Rank `sender` has `source`, and the other rank wants it in `target`.
+Transfer one_way(const World& world, int sender, const Tensor& source, const Tensor& target) {
+  StateDict from, to;
+  const bool sends = world.rank().value() == sender;
+  (sends ? from : to)["w"] = sends ? source : target;
+  return VALUE(Transfer::create(world.group(), from, to));
+}
+
+TEST_CASE("run comes after what the group has started") {
+  on_ranks(2, [](const World& world) {
+    const bool first = world.rank().value() == 0;
+    const auto column = [&](int64_t value) { return VALUE(tensor_of(world, Ints(4, value), {2, 2}).narrow(1, 0, 1)); };
+    const Tensor relayed = column(0), result = column(0);
+    const Transfer there = one_way(world, 0, column(7), relayed);
+    const Transfer back = one_way(world, 1, relayed, result);
+    if (first) absl::SleepFor(absl::Milliseconds(50));
+    const Work work = VALUE(there.start());
+    EXPECT_OK(back.run());
+    EXPECT_OK(work.wait());
+    if (first) EXPECT_EQ(values_of(result), Ints{7, 7});
+  });
+}
+
+TEST_CASE("two transfers that look alike cannot be swapped", "[cpu]") {
+  require_all_ok(run_ranks({2}, [](const World& world) {
+    const Tensor tensor = tensor_of(world, {1}, {1});
+    const Transfer both[] = {one_way(world, 0, tensor, tensor), one_way(world, 0, tensor, tensor)};
+    absl::Status status = both[world.rank().value()].run();
+    status.Update(world.close());
+    EXPECT_ERROR(status, kFailedPrecondition, "disagree");
+  }));
+}
+
+TEST_CASE("a Partial target may not be its own source") {
+  on_ranks(2, [](const World& world) {
+    const DeviceMesh mesh = VALUE(DeviceMesh::create(world, {{"tp", 2}}));
+    const auto term = [&] { return VALUE(DTensor::from_local(tensor_of(world, {1}, {1}), mesh, {Partial{}}, {1})); };
+    const StateDict from = {{"w", term()}};
+    StateDict to = world.rank().value() == 1 ? from : StateDict{{"w", term()}};
+    EXPECT_ERROR(Transfer::create(world.group(), from, to), kInvalidArgument, "shares memory");
+  });
+}
+
+TEST_CASE("the Partial terms of two worlds are not mixed") {
+  on_ranks(4, [](const World& both) {
+    const int rank = both.rank().value();
+    const auto share = [&](const std::string& mine) {
+      return VALUE(both.group().all_gather_bytes(mine))[rank / 2 * 2];
+    };
+    const World side = VALUE(World::connect(share, GlobalRank(rank % 2), 2, {.device = both.device()}));
+    const DeviceMesh mesh = VALUE(DeviceMesh::create(side, {{"tp", 2}}));
+    const Tensor term = tensor_of(side, {Ints{1, 9, 6, 4}[rank]}, {1});
+    StateDict to = {{"w", meta_of({1})}};
+    EXPECT_OK(
+        VALUE(Transfer::create(both.group(), {{"w", VALUE(DTensor::from_local(term, mesh, {Partial{}}, {1}))}}, to))
+            .run());
+    EXPECT_EQ(values_of(tensor_in(to, "w")), Ints{10});
+    EXPECT_OK(side.close());
   });
 }
 
