@@ -19,3 +19,6 @@ meshcomm_sources(
 add_subdirectory(cuda)
 # A fused multiply-add would make a complex product's bits depend on the processor.
 set_source_files_properties(reduction.cc TARGET_DIRECTORY meshcomm PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+# Unoptimised, these loops make large tests crawl; with UBSan's checks inlined, they take many minutes to compile.
+set_property(SOURCE bulk_copy.cc reduction.cc TARGET_DIRECTORY meshcomm APPEND
+             PROPERTY COMPILE_OPTIONS -O3 -fno-sanitize=undefined)
