@@ -14,7 +14,7 @@ namespace meshcomm::internal::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-void stream(std::byte* to, const std::byte* from, int64_t bytes, const std::byte* needed_next) {
+void stream(std::byte* to, const std::byte* from, int64_t bytes) {
   const hn::ScalableTag<uint32_t> d;
   const auto vector = static_cast<int64_t>(hn::Lanes(d) * sizeof(uint32_t));
   // Whole lines only: a partly written one is read back from memory after all.
@@ -22,11 +22,8 @@ void stream(std::byte* to, const std::byte* from, int64_t bytes, const std::byte
   const auto head = std::min(bytes, static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % line));
   const int64_t end = head + (bytes - head) / line * line;
   std::memcpy(to, from, head);
-  for (int64_t line_at = head; line_at < end; line_at += line) {
-    if (needed_next != nullptr) __builtin_prefetch(needed_next + line_at);
-    for (int64_t at = line_at; at < line_at + line; at += vector) {
-      hn::Stream(hn::LoadU(d, reinterpret_cast<const uint32_t*>(from + at)), d, reinterpret_cast<uint32_t*>(to + at));
-    }
+  for (int64_t at = head; at < end; at += vector) {
+    hn::Stream(hn::LoadU(d, reinterpret_cast<const uint32_t*>(from + at)), d, reinterpret_cast<uint32_t*>(to + at));
   }
   std::memcpy(to + end, from + end, bytes - end);
   hwy::FlushStream();
@@ -40,8 +37,8 @@ namespace meshcomm::internal {
 
 HWY_EXPORT(stream);
 
-void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes, const std::byte* needed_next) {
-  HWY_DYNAMIC_DISPATCH(stream)(to, from, bytes, needed_next);
+void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes) {
+  HWY_DYNAMIC_DISPATCH(stream)(to, from, bytes);
 }
 
 }  // namespace meshcomm::internal

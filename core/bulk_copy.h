@@ -7,9 +7,8 @@
 namespace meshcomm::internal {
 
 // Copies with non-temporal stores, which do not fetch the target first and leave the cache as it is. They are ordered
-// before any later store when this returns. Meanwhile as many bytes at `needed_next`, if given, are fetched into the
-// cache.
-void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes, const std::byte* needed_next = nullptr);
+// before any later store when this returns.
+void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes);
 
 // The two ranges are apart, or the same.
 inline void copy_bytes(std::byte* to, const std::byte* from, int64_t bytes, bool streaming = false) {

@@ -89,7 +89,6 @@ absl::Status PipedCollectives::gather(const Collective& call) {
   const int rank = endpoint_.rank();
   const Cut whole = cut(call.largest, 1);
   const bool to_all = op.kind == OpKind::all_gather;
-  const uint64_t first = steps_.next();
   const auto keep = [&](int member, int64_t at, const std::byte* chunk) {
     const int64_t bytes = chunk_at(at, whole.chunk, call.out.bytes(member));
     if (bytes > 0) copy_bytes(op.out + call.out.offset(member) + at, chunk, bytes, call.streaming);
@@ -97,13 +96,7 @@ absl::Status PipedCollectives::gather(const Collective& call) {
   return pipeline(
       whole, to_all || rank != call.root, to_all || rank == call.root,
       [&](int64_t at, std::byte* slot) {
-        if (at >= call.own_bytes) return;
-        const int64_t bytes = chunk_at(at, whole.chunk, call.own_bytes);
-        if (!call.far) return copy_bytes(slot, op.in + at, bytes);
-        // Both this chunk and the next one to be read go through memory, and the two trips can overlap.
-        const uint64_t read_next = first + at / whole.chunk - 1;
-        const bool is_there = to_all && steps_.has_published(endpoint_.after(1), read_next);
-        stream_bytes(slot, op.in + at, bytes, is_there ? steps_.slot(endpoint_.after(1), read_next).aligned : nullptr);
+        if (at < call.own_bytes) copy_bytes(slot, op.in + at, chunk_at(at, whole.chunk, call.own_bytes), call.far);
       },
       [&](int64_t at, uint64_t step) {
         if (at < call.own_bytes) keep(rank, at, op.in + at);

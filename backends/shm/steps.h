@@ -30,8 +30,6 @@ class Steps {
   // Returns the first of the call's next `count` steps.
   uint64_t reserve(int64_t count) { return std::exchange(next_, next_ + count); }
 
-  uint64_t next() const { return next_; }
-
   absl::Status claim(uint64_t step) { return step < claimable_below_ ? absl::OkStatus() : await_readers(step); }
 
   Slot& own_slot(uint64_t step) const { return slot(endpoint_.rank(), step); }
@@ -62,10 +60,6 @@ class Steps {
     // It is in this call, so it is done with the earlier ones. Knowing that spares claim() a cache miss.
     consumed_by_[peer] = std::max(consumed_by_[peer], call_start_);
     return absl::OkStatus();
-  }
-
-  bool has_published(int peer, uint64_t step) const {
-    return slot(peer, step).stamp.load(std::memory_order_relaxed) == fingerprint_ + step;
   }
 
   absl::Status await_all(uint64_t step, int64_t payload_bytes = 0) {
