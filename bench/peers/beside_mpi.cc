@@ -70,6 +70,9 @@ const Operation kOperations[] = {
      [](const auto& group, const auto& in, const auto& out, auto) { return group.all_to_all(in, out); }},
 };
 
+// An input up to this size that never changed would stay in its reader's cache, and no call would have to move it.
+constexpr int64_t kStaysInCacheBytes = 8 << 20;
+
 struct Contender {
   Tensor in, out;
   std::function<void(int root)> call;
@@ -93,8 +96,7 @@ double microseconds_each(int iterations, Step step) {
 double time_round(const meshcomm::World& world, const Operation& operation, const Contender& contender,
                   int iterations) {
   void* const input = contender.in.data();
-  const int64_t rewritten =
-      std::max(contender.in.nbytes(), contender.out.nbytes()) <= (1 << 20) ? contender.in.nbytes() : 0;
+  const int64_t rewritten = contender.in.nbytes() <= kStaysInCacheBytes ? contender.in.nbytes() : 0;
   const int size = world.size();
   const int rank = world.rank().value();
   const bool only_root_writes = std::string_view(operation.name) == "broadcast";
