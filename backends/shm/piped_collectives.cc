@@ -1,6 +1,5 @@
 #include "meshcomm/backends/shm/piped_collectives.h"
 
-#include "meshcomm/backends/shm/tuning.h"
 #include "meshcomm/core/bulk_copy.h"
 #include "meshcomm/core/reduction.h"
 #include "meshcomm/core/shape_math.h"
@@ -15,8 +14,8 @@ int64_t chunk_at(int64_t at, int64_t chunk, int64_t piece_bytes) {
 
 }  // namespace
 
-PipedCollectives::Cut PipedCollectives::cut(int64_t bytes, int chunks_in_slot) {
-  int64_t chunk = chunk_bytes(bytes);
+PipedCollectives::Cut PipedCollectives::cut(int64_t bytes, int chunks_in_slot, int chunks) {
+  int64_t chunk = chunk_bytes(bytes, chunks);
   if (chunk * chunks_in_slot > kSlotBytes) chunk = kSlotBytes / chunks_in_slot / kLine * kLine;
   return {chunk, bytes == chunk ? 1 : ceil_div(bytes, chunk), chunk * chunks_in_slot};
 }
@@ -87,8 +86,9 @@ absl::Status PipedCollectives::broadcast(const Collective& call) {
 absl::Status PipedCollectives::gather(const Collective& call) {
   const FlatOp& op = *call.op;
   const int rank = endpoint_.rank();
-  const Cut whole = cut(call.largest, 1);
   const bool to_all = op.kind == OpKind::all_gather;
+  // When every member writes, nobody idles until the first chunk comes, so fewer steps are better.
+  const Cut whole = cut(call.largest, 1, to_all ? 2 : kUsualChunks);
   const auto keep = [&](int member, int64_t at, const std::byte* chunk) {
     const int64_t bytes = chunk_at(at, whole.chunk, call.out.bytes(member));
     if (bytes > 0) copy_bytes(op.out + call.out.offset(member) + at, chunk, bytes, call.streaming);

@@ -20,7 +20,7 @@ class PipedCollectives {
   struct Cut {
     int64_t chunk, steps, slot_bytes;
   };
-  static Cut cut(int64_t bytes, int chunks_in_slot);
+  static Cut cut(int64_t bytes, int chunks_in_slot, int chunks = kUsualChunks);
   // Where the chunk for `reader` is among those of `writer`.
   int64_t place(const Cut& cut, int writer, int reader) const;
 

@@ -19,11 +19,12 @@ inline constexpr int64_t kMappedFromBytes = 16 << 10;
 inline constexpr int64_t kOnePhaseUpToBytes = 32 << 10;
 
 inline constexpr int64_t kSmallestChunkBytes = 8 << 10;
+inline constexpr int kUsualChunks = 4;
 
 // A message is cut into several chunks, so that writer and reader copy at once, but not into tiny ones.
-constexpr int64_t chunk_bytes(int64_t bytes) {
+constexpr int64_t chunk_bytes(int64_t bytes, int chunks = kUsualChunks) {
   if (bytes <= kSmallestChunkBytes) return bytes;
-  return std::clamp(static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes) / 4)), kSmallestChunkBytes,
+  return std::clamp(static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes) / chunks)), kSmallestChunkBytes,
                     kSlotBytes);
 }
 
