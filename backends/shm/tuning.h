@@ -13,7 +13,7 @@ namespace meshcomm::internal::shm {
 inline constexpr int64_t kPolledUpToBytes = 4 * kLine;
 
 // From here on, copying once pays for the two extra steps that show the buffers and hand them back.
-inline constexpr int64_t kMappedFromBytes = 16 << 10;
+inline constexpr int64_t kMappedFromBytes = 8 << 10;
 
 // Up to here, a reduction's time is in its steps, so each member reads all the inputs and saves one.
 inline constexpr int64_t kOnePhaseUpToBytes = 32 << 10;
