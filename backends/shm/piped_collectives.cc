@@ -68,7 +68,9 @@ absl::Status PipedCollectives::run(const Collective& call) {
 }
 
 absl::Status PipedCollectives::broadcast(const Collective& call) {
-  const Cut whole = cut(call.own_bytes, 1);
+  const int64_t half = round_up(ceil_div(call.own_bytes, 2), kLine);
+  const bool halved = call.own_bytes > kUnsplitBroadcastBytes && call.own_bytes <= kSmallestChunkBytes;
+  const Cut whole = halved ? Cut{half, 2, half} : cut(call.own_bytes, 1);
   const bool is_root = call.root == endpoint_.rank();
   return pipeline(
       whole, is_root, !is_root,
