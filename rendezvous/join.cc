@@ -59,7 +59,7 @@ Member describe_self(const Settings& settings) {
 
 // Checks `launch`, has `meet` find the other ranks, and starts the control plane.
 Joined join(const Launch& launch, const Settings& settings, absl::Duration timeout,
-            absl::FunctionRef<absl::StatusOr<Roster>(const Arrival&)> meet) {
+            absl::FunctionRef<absl::StatusOr<MemberTable>(const Arrival&)> meet) {
   if (launch.size < 1 || launch.size > kMaxWorldSize) {
     return absl::InvalidArgumentError(
         absl::StrCat("a world has from 1 to ", kMaxWorldSize, " ranks, not ", launch.size, "."));
@@ -78,7 +78,7 @@ Joined join(const Launch& launch, const Settings& settings, absl::Duration timeo
   self.member.socket_name = "meshcomm-" + name;
   FileDescriptor local_listener = listen_at(Endpoint::abstract(self.member.socket_name));
   if (!local_listener.valid()) return resource_error("listen for control links");
-  MESHCOMM_ASSIGN_OR_RETURN(Roster roster, meet(self));
+  MESHCOMM_ASSIGN_OR_RETURN(MemberTable roster, meet(self));
   roster.local_listener = std::move(local_listener);
   return make_control_plane(std::move(roster), settings.log_level, launch.line);
 }
@@ -129,7 +129,7 @@ absl::Status explain_taken_port(const absl::StatusOr<Venue>& venue, Arrival self
                                                     ": another job or program holds the port. Choose another."));
 }
 
-absl::StatusOr<Roster> host_at(const Launch& launch, const Arrival& self, const std::string& place) {
+absl::StatusOr<MemberTable> host_at(const Launch& launch, const Arrival& self, const std::string& place) {
   const absl::StatusOr<Venue> venue = find_venue(launch, self.member.host_name);
   FileDescriptor listener =
       venue.ok() && venue->is_exact ? listen_at(venue->endpoints.front()) : listen_everywhere(launch.port);
@@ -141,7 +141,8 @@ absl::StatusOr<Roster> host_at(const Launch& launch, const Arrival& self, const 
 }
 
 // Rank 0 may start late, and under a scheduler so may its name, so both are tried until the deadline.
-absl::StatusOr<Roster> attend_at(const Launch& launch, const Arrival& self, const std::string& place, const Log& log) {
+absl::StatusOr<MemberTable> attend_at(const Launch& launch, const Arrival& self, const std::string& place,
+                                      const Log& log) {
   const absl::Time start = absl::Now();
   bool warned = false;
   while (true) {
@@ -187,7 +188,7 @@ Joined join_launch(const Launch& launch, const Settings& settings, absl::Duratio
 using Share = std::function<absl::StatusOr<std::string>(std::string)>;
 constexpr char kTicketWord[] = "meshcomm";
 
-absl::StatusOr<Roster> host_by_ticket(const Share& share, Arrival self) {
+absl::StatusOr<MemberTable> host_by_ticket(const Share& share, Arrival self) {
   MESHCOMM_ASSIGN_OR_RETURN(const std::string key, random_secret());
   FileDescriptor listener = listen_everywhere(0);
   if (!listener.valid()) {
@@ -204,7 +205,7 @@ absl::StatusOr<Roster> host_by_ticket(const Share& share, Arrival self) {
   return host_meeting(std::move(listener), self, host_and_port(host_name, port));
 }
 
-absl::StatusOr<Roster> attend_by_ticket(const Share& share, Arrival self) {
+absl::StatusOr<MemberTable> attend_by_ticket(const Share& share, Arrival self) {
   const absl::StatusOr<std::string> ticket = share("");
   MESHCOMM_RETURN_IF_ERROR(with_context(ticket.status(), "sharing rank 0's address"));
   const std::vector<std::string> words = absl::StrSplit(absl::StripAsciiWhitespace(*ticket), ' ');

@@ -212,7 +212,7 @@ class LinkedPlane final : public ControlPlane {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<ControlPlane>> make_control_plane(Roster roster, LogLevel log_level,
+absl::StatusOr<std::unique_ptr<ControlPlane>> make_control_plane(MemberTable roster, LogLevel log_level,
                                                                  LauncherLine launcher) {
   const int rank = roster.rank;
   std::vector<Member> members = roster.members;

@@ -10,7 +10,7 @@
 namespace meshcomm::internal {
 
 // The control plane of a rank that has joined. What a rank sends to itself is handled on the calling thread.
-absl::StatusOr<std::unique_ptr<ControlPlane>> make_control_plane(Roster roster, LogLevel log_level,
+absl::StatusOr<std::unique_ptr<ControlPlane>> make_control_plane(MemberTable roster, LogLevel log_level,
                                                                  LauncherLine launcher);
 
 }  // namespace meshcomm::internal

@@ -32,22 +32,22 @@ struct Arrival {
 };
 
 // Both leave the roster's local listener for the caller to fill in. `place` is the address, as errors show it.
-absl::StatusOr<Roster> host_meeting(FileDescriptor listener, const Arrival& self, const std::string& place);
+absl::StatusOr<MemberTable> host_meeting(FileDescriptor listener, const Arrival& self, const std::string& place);
 // `host_name` is what to call rank 0's host until it has said.
-absl::StatusOr<Roster> attend_meeting(FileDescriptor connection, const Arrival& self, const std::string& place,
-                                      const std::string& host_name);
+absl::StatusOr<MemberTable> attend_meeting(FileDescriptor connection, const Arrival& self, const std::string& place,
+                                           const std::string& host_name);
 
 // Unavailable: "global rank N on HOST went away during rendezvous."
 absl::Status went_away_error(int rank, const std::string& host_name);
 
 // Opens `roster`'s network listener on a free port of `address`, and notes both in `self`.
-absl::Status listen_for_other_hosts(const std::string& address, Member& self, Roster& roster);
+absl::Status listen_for_other_hosts(const std::string& address, Member& self, MemberTable& roster);
 
 Frame encode_arrival(const Arrival& arrival);
 // InvalidArgument for what no rank would send; FailedPrecondition for another version of this protocol.
 absl::StatusOr<Arrival> decode_arrival(const Frame& frame);
-std::string encode_table(const Roster& roster);
+std::string encode_table(const MemberTable& roster);
 // Fills in the members and the secret, if `payload` is a table of `size` rows.
-bool decode_table(const std::string& payload, int size, Roster& roster);
+bool decode_table(const std::string& payload, int size, MemberTable& roster);
 
 }  // namespace meshcomm::internal

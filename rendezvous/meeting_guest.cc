@@ -21,7 +21,7 @@ std::optional<Frame> next_frame(FrameSocket& host, size_t limit, absl::Time dead
 
 // Listens on the interface that reaches rank 0. A guest that came by loopback takes the address by which other hosts
 // reached rank 0 instead.
-absl::Status answer_listen(FrameSocket& host, const std::string& host_address, Roster& roster) {
+absl::Status answer_listen(FrameSocket& host, const std::string& host_address, MemberTable& roster) {
   const Endpoint near = Endpoint::near_end(host.socket());
   Member self;
   MESHCOMM_RETURN_IF_ERROR(listen_for_other_hosts(near.is_loopback() ? host_address : near.address(), self, roster));
@@ -31,11 +31,11 @@ absl::Status answer_listen(FrameSocket& host, const std::string& host_address, R
 
 }  // namespace
 
-absl::StatusOr<Roster> attend_meeting(FileDescriptor connection, const Arrival& self, const std::string& place,
-                                      const std::string& host_name) {
+absl::StatusOr<MemberTable> attend_meeting(FileDescriptor connection, const Arrival& self, const std::string& place,
+                                           const std::string& host_name) {
   FrameSocket host(std::move(connection));
   host.queue(encode_arrival(self));
-  Roster roster = {.rank = self.rank};
+  MemberTable roster = {.rank = self.rank};
   std::optional<std::string> seated_by;
   const auto not_meshcomm = [&] {
     return absl::FailedPreconditionError(

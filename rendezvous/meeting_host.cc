@@ -39,7 +39,7 @@ class Host {
     roster_.members[0] = self.member;
   }
 
-  absl::StatusOr<Roster> run() {
+  absl::StatusOr<MemberTable> run() {
     MESHCOMM_ASSIGN_OR_RETURN(roster_.secret, random_secret());
     if (!serve_until([&] { return !failure_.ok() || all_came(); })) {
       stop_listening();
@@ -232,14 +232,14 @@ class Host {
   std::set<int> came_ = {0};
   int largest_size_ = self_.size;  // That any rank has claimed.
   int wrong_tokens_ = 0;
-  Roster roster_;
+  MemberTable roster_;
   absl::Status failure_;
   bool over_ = false;  // Guests have their answer, and may hang up.
 };
 
 }  // namespace
 
-absl::StatusOr<Roster> host_meeting(FileDescriptor listener, const Arrival& self, const std::string& place) {
+absl::StatusOr<MemberTable> host_meeting(FileDescriptor listener, const Arrival& self, const std::string& place) {
   return Host(std::move(listener), self, place).run();
 }
 

@@ -45,7 +45,7 @@ absl::Status went_away_error(int rank, const std::string& host_name) {
                                 " went away during rendezvous. Its own output should say why.");
 }
 
-absl::Status listen_for_other_hosts(const std::string& address, Member& self, Roster& roster) {
+absl::Status listen_for_other_hosts(const std::string& address, Member& self, MemberTable& roster) {
   const std::optional<Endpoint> endpoint = Endpoint::numeric(address, 0);
   if (endpoint) roster.network_listener = listen_at(*endpoint);
   if (!roster.network_listener.valid()) {
@@ -81,14 +81,14 @@ absl::StatusOr<Arrival> decode_arrival(const Frame& frame) {
   return absl::InvalidArgumentError("it could not read the request.");
 }
 
-std::string encode_table(const Roster& roster) {
+std::string encode_table(const MemberTable& roster) {
   Encoder fields;
   fields.text(roster.secret).number(roster.members.size());
   for (const Member& member : roster.members) encode_member(member, fields);
   return fields.take();
 }
 
-bool decode_table(const std::string& payload, int size, Roster& roster) {
+bool decode_table(const std::string& payload, int size, MemberTable& roster) {
   Decoder fields(payload);
   roster.secret = fields.text();
   if (static_cast<int>(fields.number()) != size) return false;

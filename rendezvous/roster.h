@@ -9,7 +9,7 @@
 namespace meshcomm::internal {
 
 // What a rank takes away from joining.
-struct Roster {
+struct MemberTable {
   int rank = 0;
   std::vector<Member> members;
   std::string secret;  // Known to the members alone. It opens their control links.

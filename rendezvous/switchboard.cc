@@ -72,7 +72,7 @@ struct Peer {
 
 class AsioSwitchboard final : public Switchboard {
  public:
-  AsioSwitchboard(Roster roster, Log log)
+  AsioSwitchboard(MemberTable roster, Log log)
       : rank_(roster.rank),
         members_(std::move(roster.members)),
         secret_(std::move(roster.secret)),
@@ -377,7 +377,7 @@ class AsioSwitchboard final : public Switchboard {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Switchboard>> Switchboard::create(Roster roster, Log log) {
+absl::StatusOr<std::unique_ptr<Switchboard>> Switchboard::create(MemberTable roster, Log log) {
   try {
     return std::make_unique<AsioSwitchboard>(std::move(roster), std::move(log));
   } catch (const std::system_error& error) {

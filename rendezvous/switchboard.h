@@ -35,7 +35,7 @@ class Switchboard {
     std::function<void(int peer, const Departure& departure)> on_departure;
   };
 
-  static absl::StatusOr<std::unique_ptr<Switchboard>> create(Roster roster, Log log);
+  static absl::StatusOr<std::unique_ptr<Switchboard>> create(MemberTable roster, Log log);
   virtual ~Switchboard() = default;
 
   // Links are served from the start, but their events are held until this call.
