@@ -96,7 +96,7 @@ bool is_piece_of(const TensorState& piece, const TensorState& whole, int64_t fir
   const int64_t row_stride = whole.shape.empty() ? 0 : whole.strides[0];
   if (piece.data != whole.data + first_row * row_stride * size_of(whole.dtype)) return false;
   if (piece.contiguous && whole.contiguous) return true;
-  for (size_t back = 1; back <= std::min(piece.shape.size(), whole.shape.size()); ++back) {
+  for (ptrdiff_t back = 1; back <= std::min(std::ssize(piece.shape), std::ssize(whole.shape)); ++back) {
     if (piece.shape.end()[-back] > 1 && piece.strides.end()[-back] != whole.strides.end()[-back]) return false;
   }
   return true;
