@@ -40,6 +40,30 @@ install_python_tools() {
   echo "$*" >"$environment/installed"
 }
 
+# install_peer NAME: keeps a program that the slow extras and benchmarks compare with in $cache/NAME.
+install_peer() {
+  local environment=$cache/$1 packages
+  case $1 in
+    torch) packages=(python=3.12 "pytorch-cpu=2.13" safetensors numpy transformers) ;;
+    openmpi) packages=(openmpi=5 ucx) ;;
+    mpich) packages=(mpich) ;;
+  esac
+  install_conda_packages "$environment" "${packages[@]}"
+}
+
+# install_conda_packages FOLDER PACKAGE...
+install_conda_packages() {
+  local environment=$1
+  shift
+  [[ $(cat "$environment/installed" 2>/dev/null) != "$*" ]] || return 0
+  if ! command -v micromamba >/dev/null; then
+    echo "This needs $* from conda-forge. Install micromamba, then try again." >&2
+    exit 1
+  fi
+  micromamba create --yes --quiet --prefix "$environment" --override-channels --channel conda-forge "$@"
+  echo "$*" >"$environment/installed"
+}
+
 # build PRESET [TARGET...]
 build() {
   local preset=$1
