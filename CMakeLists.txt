@@ -41,6 +41,9 @@ target_link_libraries(meshcomm
           $<BUILD_INTERFACE:Asio::Asio> $<BUILD_INTERFACE:xxHash::xxhash>
           $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
+include(Precompiled)
+target_precompile_headers(meshcomm PRIVATE ${MESHCOMM_COMMON_HEADERS})
+
 include(Cuda)
 include(Folders)
 meshcomm_folder(core)

@@ -22,3 +22,4 @@ set_source_files_properties(reduction.cc TARGET_DIRECTORY meshcomm PROPERTIES CO
 # Unoptimised, these loops make large tests crawl; with UBSan's checks inlined, they take many minutes to compile.
 set_property(SOURCE bulk_copy.cc reduction.cc TARGET_DIRECTORY meshcomm APPEND
              PROPERTY COMPILE_OPTIONS -O3 -fno-sanitize=undefined)
+set_source_files_properties(bulk_copy.cc reduction.cc TARGET_DIRECTORY meshcomm PROPERTIES SKIP_PRECOMPILE_HEADERS ON)

@@ -4,13 +4,19 @@ include(Catch)
 add_library(meshcomm_test_support STATIC support/checks.cc support/processes.cc support/ranks.cc support/tensors.cc)
 target_include_directories(meshcomm_test_support PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(meshcomm_test_support PUBLIC meshcomm::meshcomm Catch2::Catch2WithMain Threads::Threads)
+target_precompile_headers(meshcomm_test_support PRIVATE ${MESHCOMM_COMMON_HEADERS} <random> <tests/support/catch.h>)
+# Cases only drive the library, so they are not optimised: that halves their build time. A precompiled header serves
+# only files that have its flags.
+set(MESHCOMM_TEST_FLAGS -O0 -fPIC)
+target_compile_options(meshcomm_test_support PRIVATE ${MESHCOMM_TEST_FLAGS})
 
-# A Catch2 program, each of whose cases is a CTest test labelled NAME. Cases only drive the library, so they are not
-# optimised: that halves their build time. They start more ranks than a machine has GPUs, so they stay on the CPU.
+# A Catch2 program, each of whose cases is a CTest test labelled NAME. Cases start more ranks than a machine has GPUs,
+# so they stay on the CPU.
 function(meshcomm_test name)
   add_executable(${name}_test ${ARGN})
   target_link_libraries(${name}_test PRIVATE meshcomm_test_support)
-  target_compile_options(${name}_test PRIVATE -O0)
+  target_compile_options(${name}_test PRIVATE ${MESHCOMM_TEST_FLAGS})
+  target_precompile_headers(${name}_test REUSE_FROM meshcomm_test_support)
   catch_discover_tests(${name}_test TEST_PREFIX "${name}: "
     PROPERTIES LABELS ${name} TIMEOUT 300 ENVIRONMENT MESHCOMM_DEVICE=cpu)
 endfunction()
