@@ -4,12 +4,16 @@ import argparse
 import hashlib
 import json
 import os
+import shlex
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+# The first release that skips what system headers declare, which was most of the time.
+LLVM = 22
 
 
 def project_inputs(build: Path) -> dict[Path, list[Path]]:
@@ -32,8 +36,28 @@ def stamp_name(files: list[Path]) -> str:
     return digest.hexdigest()
 
 
-def tidy(build: Path, source: Path, stamp: Path) -> bool:
-    result = subprocess.run(["clang-tidy", "--quiet", "-p", build, source], capture_output=True, text=True, check=False)
+def write_database(commands: list[dict[str, str]], sources: list[Path], folder: Path) -> None:
+    """Writes the compile commands of `sources`, with headers precompiled by clang in place of GCC's."""
+    wanted = [command for command in commands if Path(command["file"]).resolve() in sources]
+    for index, maker in enumerate(command for command in commands if command["file"].endswith("cmake_pch.hxx.cxx")):
+        header = maker["file"].removesuffix(".cxx")
+        users = [command for command in wanted if header in command["command"]]
+        if not users:
+            continue
+        output = folder / f"{index}.pch"
+        flags = shlex.split(maker["command"])[1:-4]
+        make = [f"clang++-{LLVM}", *flags, "-w", "-fpch-instantiate-templates", "-o", str(output), maker["file"]]
+        subprocess.run(make, cwd=maker["directory"], check=True)
+        for command in users:
+            words = shlex.split(command["command"])
+            at = words.index(header)
+            command["command"] = shlex.join([*words[: at - 1], "-include-pch", str(output), *words[at + 1 :]])
+    (folder / "compile_commands.json").write_text(json.dumps(wanted))
+
+
+def tidy(database: Path, source: Path, stamp: Path) -> bool:
+    command = [f"clang-tidy-{LLVM}", "--quiet", "-p", str(database), str(source)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout, result.stderr, flush=True)
         return False
@@ -59,8 +83,9 @@ def main() -> int:
     }
     changed = [source for source, stamp in stamps.items() if not stamp.exists()]
     print(f"clang-tidy: {len(changed)} of {len(stamps)} sources have changed", flush=True)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        passed = list(pool.map(lambda source: tidy(arguments.build, source, stamps[source]), changed))
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        write_database(commands, changed, Path(folder))
+        passed = list(pool.map(lambda source: tidy(Path(folder), source, stamps[source]), changed))
     return 0 if all(passed) else 1
 
 
