@@ -47,7 +47,8 @@ class Remainder {
 
 void FrameSocket::queue(Frame frame) {
   if (frame.payload.size() > kFrameLimit) {
-    std::string().swap(frame.payload);
+    frame.payload.clear();
+    frame.payload.shrink_to_fit();
     frame.oversize = true;
   }
   const uint16_t flags = (frame.descriptor.valid() ? kHasDescriptor : 0) | (frame.oversize ? kOversize : 0);

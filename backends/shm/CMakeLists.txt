@@ -11,4 +11,5 @@ meshcomm_sources(SOURCES
 # Without it, x86 compilers turn a prefetch for writing into one for reading.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   set_property(SOURCE piped_collectives.cc TARGET_DIRECTORY meshcomm APPEND PROPERTY COMPILE_OPTIONS -mprfchw)
+  set_property(SOURCE piped_collectives.cc TARGET_DIRECTORY meshcomm PROPERTY SKIP_PRECOMPILE_HEADERS ON)
 endif()
