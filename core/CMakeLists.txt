@@ -10,6 +10,7 @@ meshcomm_sources(
     log.cc
     overlap.cc
     rank.cc
+    rank_lists.cc
     reduction.cc
     settings.cc
     shape.cc

@@ -63,20 +63,13 @@ absl::StatusOr<DTensorState> move_to(const char* name, const DTensorState& from,
 
 absl::StatusOr<GlobalRank> find_source(const RankGrid& grid, Rank source) {
   const absl::Span<const GlobalRank> ranks = grid.ranks();
-  const auto* const global = std::get_if<GlobalRank>(&source);
-  const int value = std::visit([](auto rank) { return rank.value(); }, source);
-  const std::optional<int> position = Grid::of(grid).position(GlobalRank(value));
-  const bool in_range = value >= 0 && value < std::ssize(ranks);
-  if (global ? position.has_value() : in_range) return global ? *global : ranks[value];
-
-  std::string message = absl::StrCat("source ", to_string(source), global ? " is not in" : " is out of range for",
-                                     " a mesh of ", ranks.size(), " (global ranks ", internal::list_ranks(ranks), ").");
-  if (position) {
-    absl::StrAppend(&message, " Did you mean GlobalRank(", value, "), which is GroupRank(", *position, ") here?");
-  } else if (in_range) {
-    absl::StrAppend(&message, " Did you mean GroupRank(", value, "), which is ", to_string(ranks[value]), " here?");
+  if (const auto* global = std::get_if<GlobalRank>(&source)) {
+    if (Grid::of(grid).position(*global)) return *global;
+  } else if (const int position = std::get<GroupRank>(source).value(); position >= 0 && position < std::ssize(ranks)) {
+    return ranks[position];
   }
-  return absl::InvalidArgumentError(message);
+  return internal::with_context(internal::not_among(ranks, source, "source", "mesh"),
+                                absl::StrCat("the mesh of global ranks ", internal::list_ranks(ranks)));
 }
 
 struct Distribution {

@@ -105,11 +105,4 @@ std::vector<GlobalRank> Grid::ranks_along(const MeshDims& dims, int position) co
   return found;
 }
 
-std::string list_ranks(absl::Span<const GlobalRank> ranks) {
-  constexpr size_t kShown = 16;
-  const auto number = [](std::string* out, GlobalRank rank) { absl::StrAppend(out, rank.value()); };
-  if (ranks.size() <= kShown) return absl::StrJoin(ranks, ",", number);
-  return absl::StrCat(absl::StrJoin(ranks.first(kShown / 2), ",", number), ",...,", ranks.back().value());
-}
-
 }  // namespace meshcomm::internal

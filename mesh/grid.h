@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
+#include "meshcomm/core/rank_lists.h"
 #include "meshcomm/mesh/rank_grid.h"
 
 namespace meshcomm::internal {
@@ -52,8 +53,5 @@ class Grid {
   std::vector<int> positions_;  // By rank, from the lowest; -1 in a gap.
   int lowest_rank_ = 0;
 };
-
-// "4,5,6,7", cut short in the middle when there are many.
-std::string list_ranks(absl::Span<const GlobalRank> ranks);
 
 }  // namespace meshcomm::internal
