@@ -133,21 +133,19 @@ struct Source {
 };
 
 absl::Status check_apart(const std::vector<Source>& sources) {
-  std::vector<std::pair<const TensorState*, const std::string*>> uses;
+  std::vector<MemoryUse> uses;
+  std::vector<const std::string*> names;  // Of each use.
   for (const Source& source : sources) {
     for (const Holder& holder : source.target.holders) {
-      if (!holder.tensor.device().is_meta()) uses.emplace_back(TensorAccess::state(holder.tensor), source.name);
+      if (!holder.tensor.device().is_meta()) uses.push_back({TensorAccess::state(holder.tensor), true});
     }
+    names.resize(uses.size(), source.name);
   }
-  std::sort(uses.begin(), uses.end(), [](auto a, auto b) { return std::less()(a.first->data, b.first->data); });
-  for (auto a = uses.begin(); a != uses.end(); ++a) {
-    for (auto b = a + 1; b != uses.end() && b->first->data < a->first->data + a->first->span_bytes; ++b) {
-      if (a->second == b->second || !overlap(*a->first, *b->first)) continue;
-      return absl::InvalidArgumentError(absl::StrCat("entries ", in_quotes(*a->second), " and ", in_quotes(*b->second),
-                                                     " share memory without being tied. Give each its own."));
-    }
-  }
-  return absl::OkStatus();
+  const auto conflict = find_conflict(uses, [&](size_t a, size_t b) { return names[a] == names[b]; });
+  if (!conflict) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("entries ", in_quotes(*names[conflict->first]), " and ",
+                                                 in_quotes(*names[conflict->second]),
+                                                 " share memory without being tied. Give each its own."));
 }
 
 absl::Status add_reads(LoadPlan& plan, const Source& source, const World& world, Stream stream) {

@@ -210,28 +210,18 @@ absl::Status check_op(const OpView& op, const Roster& roster, CheckedOp& checked
 }
 
 absl::Status check_independent(absl::Span<const CheckedOp> batch) {
-  struct Use {
-    const TensorState* tensor;
-    size_t op;
-    bool writes;
-  };
-  std::vector<Use> uses;
+  std::vector<MemoryUse> uses;
+  std::vector<size_t> ops;  // Of each use.
   for (size_t op = 0; op < batch.size(); ++op) {
-    if (batch[op].in != nullptr) uses.push_back({batch[op].in, op, false});
-    if (batch[op].out != nullptr) uses.push_back({batch[op].out, op, true});
+    if (batch[op].in != nullptr) uses.push_back({batch[op].in, false});
+    if (batch[op].out != nullptr) uses.push_back({batch[op].out, true});
+    ops.resize(uses.size(), op);
   }
-  std::sort(uses.begin(), uses.end(), [](Use a, Use b) { return std::less()(a.tensor->data, b.tensor->data); });
-  for (auto first = uses.begin(); first != uses.end(); ++first) {
-    const std::byte* const end = first->tensor->data + first->tensor->span_bytes;
-    for (auto second = first + 1; second != uses.end() && second->tensor->data < end; ++second) {
-      if (first->op == second->op || !(first->writes || second->writes)) continue;
-      if (!overlap(*first->tensor, *second->tensor)) continue;
-      return refuse("operations ", std::min(first->op, second->op), " and ", std::max(first->op, second->op),
-                    " of the batch share memory that one of them writes. A batch has no order: use separate tensors "
-                    "or separate calls.");
-    }
-  }
-  return absl::OkStatus();
+  const auto conflict = find_conflict(uses, [&](size_t a, size_t b) { return ops[a] == ops[b]; });
+  if (!conflict) return absl::OkStatus();
+  return refuse("operations ", ops[conflict->first], " and ", ops[conflict->second],
+                " of the batch share memory that one of them writes. A batch has no order: use separate tensors "
+                "or separate calls.");
 }
 
 }  // namespace meshcomm::internal

@@ -1,6 +1,8 @@
 #include "meshcomm/core/overlap.h"
 
 #include <algorithm>
+#include <numeric>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 
@@ -99,6 +101,30 @@ bool interleaved_views_overlap(const TensorState& a, const TensorState& b) {
       return true;
     }
   }
+}
+
+std::optional<std::pair<size_t, size_t>> find_conflict(absl::Span<const MemoryUse> uses,
+                                                       absl::FunctionRef<bool(size_t, size_t)> may_share) {
+  std::vector<size_t> order(uses.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::sort(order.begin(), order.end(),
+            [&](size_t a, size_t b) { return std::less()(uses[a].tensor->data, uses[b].tensor->data); });
+  // Those that began earlier and may reach this far. Two readers are never compared.
+  std::vector<size_t> readers, writers;
+  for (const size_t next : order) {
+    const TensorState& tensor = *uses[next].tensor;
+    for (std::vector<size_t>* const open : {&writers, &readers}) {
+      if (open == &readers && !uses[next].writes) continue;
+      std::erase_if(*open,
+                    [&](size_t use) { return uses[use].tensor->data + uses[use].tensor->span_bytes <= tensor.data; });
+      for (const size_t earlier : *open) {
+        const std::pair<size_t, size_t> pair = std::minmax(earlier, next);
+        if (!may_share(pair.first, pair.second) && overlap(*uses[earlier].tensor, tensor)) return pair;
+      }
+    }
+    (uses[next].writes ? writers : readers).push_back(next);
+  }
+  return std::nullopt;
 }
 
 }  // namespace meshcomm::internal

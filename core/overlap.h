@@ -1,6 +1,10 @@
 // Whether views share memory.
 #pragma once
 
+#include <optional>
+#include <utility>
+
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "meshcomm/core/tensor_state.h"
 
@@ -22,5 +26,15 @@ inline bool overlap(const TensorState& a, const TensorState& b) {
   if (a.data + a.span_bytes <= b.data || b.data + b.span_bytes <= a.data) return false;
   return (a.contiguous && b.contiguous) || interleaved_views_overlap(a, b);
 }
+
+struct MemoryUse {
+  const TensorState* tensor;
+  bool writes;
+};
+
+// The indices, lower first, of two uses that share memory which one of them writes, and that `may_share` does not
+// excuse. It is asked only about uses whose spans meet.
+std::optional<std::pair<size_t, size_t>> find_conflict(absl::Span<const MemoryUse> uses,
+                                                       absl::FunctionRef<bool(size_t, size_t)> may_share);
 
 }  // namespace meshcomm::internal

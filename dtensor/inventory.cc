@@ -157,41 +157,31 @@ class Stocktaker {
 
   // A target may share memory only with its own source, and only where it would receive what is already there.
   absl::Status check_apart() const {
-    struct Use {
-      const Entry* entry;
-      const Piece* piece;
-      const TensorState* state;
-      bool writes;
+    std::vector<MemoryUse> uses;  // The sources come first, so the second of two in conflict is a target.
+    std::vector<std::pair<const Entry*, const Piece*>> users;
+    const auto add_use = [&](const Entry& entry, const Piece& piece, bool writes) {
+      uses.push_back({TensorAccess::state(piece.tensor), writes});
+      users.emplace_back(&entry, &piece);
     };
-    std::vector<Use> uses;
     for (const bool writes : {false, true}) {
       for (const Entry& entry : writes ? inventory_.targets : inventory_.sources) {
-        for (const int index : entry.pieces) {
-          const Piece& piece = inventory_.pieces[index];
-          uses.push_back({&entry, &piece, TensorAccess::state(piece.tensor), writes});
-        }
+        for (const int index : entry.pieces) add_use(entry, inventory_.pieces[index], writes);
       }
     }
-    for (const auto& [entry, piece] : blanked_)
-      uses.push_back({&entry, &piece, TensorAccess::state(piece.tensor), true});
-    std::sort(uses.begin(), uses.end(), [](Use a, Use b) { return std::less()(a.state->data, b.state->data); });
-    for (auto a = uses.begin(); a != uses.end(); ++a) {
-      const bool is_spread = spread_targets_.contains(a->entry->name);
-      for (auto b = a + 1; b != uses.end() && b->state->data < a->state->data + a->state->span_bytes; ++b) {
-        if (!(a->writes || b->writes) || (is_spread && a->entry == b->entry) || !overlap(*a->state, *b->state))
-          continue;
-        const Use& reader = a->writes ? *b : *a;
-        const Use& writer = a->writes ? *a : *b;
-        const bool is_blanked = writer.entry->pieces.empty();
-        const bool same_values = !reader.writes && !is_blanked && reader.entry->term.folds.empty() &&
-                                 reader.entry->tied_to == tied_to(writer.entry->name);
-        if (same_values && coincide(*a->piece, *b->piece)) continue;
-        return absl::InvalidArgumentError(absl::StrCat("target \"", writer.entry->name, "\" shares memory with ",
-                                                       reader.writes ? "target \"" : "source \"", reader.entry->name,
-                                                       "\". Give it storage of its own."));
-      }
-    }
-    return absl::OkStatus();
+    for (const auto& [entry, piece] : blanked_) add_use(entry, piece, true);
+    const auto conflict = find_conflict(uses, [&](size_t a, size_t b) {
+      const Entry& other = *users[a].first;
+      const Entry& target = *users[b].first;
+      if (uses[a].writes) return &other == &target && spread_targets_.contains(target.name);
+      const bool is_blanked = target.pieces.empty();
+      return !is_blanked && other.term.folds.empty() && other.tied_to == tied_to(target.name) &&
+             coincide(*users[a].second, *users[b].second);
+    });
+    if (!conflict) return absl::OkStatus();
+    return absl::InvalidArgumentError(
+        absl::StrCat("target \"", users[conflict->second].first->name, "\" shares memory with ",
+                     uses[conflict->first].writes ? "target \"" : "source \"", users[conflict->first].first->name,
+                     "\". Give it storage of its own."));
   }
 
   std::optional<std::string> tied_to(const std::string& name) const {
