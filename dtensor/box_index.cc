@@ -2,12 +2,13 @@
 
 #include <algorithm>
 #include <numeric>
-#include <set>
 
 #include "meshcomm/core/shape_math.h"
 
 namespace meshcomm::internal {
 namespace {
+
+constexpr size_t kLeafCells = 8;
 
 int64_t end_of(const Extent& block, size_t dim) { return block.offset[dim] + block.size[dim]; }
 
@@ -33,28 +34,70 @@ void split_from(const Extent& block, size_t dim, int64_t limit, std::vector<Exte
   }
 }
 
+struct Boundary {
+  size_t dim;
+  int64_t at;
+};
+
+// Where to cut `block`, at an edge of one of the `candidates`, so that the fewest of them reach into the fuller side.
+Boundary best_cut(const Extent& block, absl::Span<const Extent> cells, const std::vector<int>& candidates) {
+  Boundary best{};
+  size_t fewest = SIZE_MAX;
+  for (size_t dim = 0; dim < block.size.size(); ++dim) {
+    std::vector<int64_t> edges;
+    for (const int cell : candidates) {
+      if (cells[cell].offset[dim] > block.offset[dim]) edges.push_back(cells[cell].offset[dim]);
+      if (end_of(cells[cell], dim) < end_of(block, dim)) edges.push_back(end_of(cells[cell], dim));
+    }
+    if (edges.empty()) continue;
+    const auto median = edges.begin() + std::ssize(edges) / 2;
+    std::nth_element(edges.begin(), median, edges.end());
+    size_t below = 0, above = 0;
+    for (const int cell : candidates) {
+      below += cells[cell].offset[dim] < *median ? 1 : 0;
+      above += end_of(cells[cell], dim) > *median ? 1 : 0;
+    }
+    if (std::max(below, above) >= fewest) continue;
+    fewest = std::max(below, above);
+    best = {dim, *median};
+  }
+  return best;
+}
+
+void cover_from(const Extent& block, absl::Span<const Extent> cells, const std::vector<int>& offered, Cover& result) {
+  std::vector<int> candidates;
+  for (const int cell : offered) {
+    if (!meet(cells[cell], block)) continue;
+    const bool holds_all = common(cells[cell], block) == block;
+    if (holds_all && candidates.empty()) return result.portions.push_back({cell, block});
+    candidates.push_back(cell);
+    if (holds_all) break;
+  }
+  if (candidates.empty()) return result.gaps.push_back(block);
+  const auto [dim, at] = best_cut(block, cells, candidates);
+  cover_from(with_range(block, dim, block.offset[dim], at), cells, candidates, result);
+  cover_from(with_range(block, dim, at, end_of(block, dim)), cells, candidates, result);
+}
+
 }  // namespace
 
 int64_t Extent::numel() const { return std::accumulate(size.begin(), size.end(), int64_t{1}, std::multiplies<>()); }
 
-std::vector<Extent> carve(std::vector<Extent>& blocks, const Extent& taken) {
-  std::vector<Extent> left, removed;
-  for (Extent& block : blocks) {
-    if (!meet(block, taken)) {
-      left.push_back(std::move(block));
-      continue;
-    }
-    for (size_t dim = 0; dim < block.size.size(); ++dim) {
-      const int64_t begin = std::max(block.offset[dim], taken.offset[dim]);
-      const int64_t end = std::min(end_of(block, dim), end_of(taken, dim));
-      if (block.offset[dim] < begin) left.push_back(with_range(block, dim, block.offset[dim], begin));
-      if (end < end_of(block, dim)) left.push_back(with_range(block, dim, end, end_of(block, dim)));
-      block = with_range(block, dim, begin, end);
-    }
-    removed.push_back(std::move(block));
+Extent common(const Extent& a, const Extent& b) {
+  Extent both = a;
+  for (size_t dim = 0; dim < a.size.size(); ++dim) {
+    both.offset[dim] = std::max(a.offset[dim], b.offset[dim]);
+    both.size[dim] = std::max<int64_t>(std::min(end_of(a, dim), end_of(b, dim)) - both.offset[dim], 0);
   }
-  blocks = std::move(left);
-  return removed;
+  return both;
+}
+
+Cover cover(const Extent& block, absl::Span<const Extent> cells) {
+  std::vector<int> all(cells.size());
+  std::iota(all.begin(), all.end(), 0);
+  Cover result;
+  if (block.numel() > 0) cover_from(block, cells, all, result);
+  return result;
 }
 
 std::vector<Extent> split(const Extent& block, int64_t limit) {
@@ -65,26 +108,53 @@ std::vector<Extent> split(const Extent& block, int64_t limit) {
 
 BoxIndex::BoxIndex(std::vector<Extent> cells) : cells_(std::move(cells)), order_(cells_.size()) {
   std::iota(order_.begin(), order_.end(), 0);
-  if (cells_.empty() || cells_[0].size.empty()) return;
-  size_t most_offsets = 0;
-  for (size_t dim = 0; dim < cells_[0].size.size(); ++dim) {
-    std::set<int64_t> offsets;
-    for (const Extent& cell : cells_) offsets.insert(cell.offset[dim]);
-    if (offsets.size() > most_offsets) std::tie(most_offsets, dim_) = std::pair(offsets.size(), dim);
+  build(0, absl::MakeSpan(order_));
+}
+
+void BoxIndex::build(size_t node, absl::Span<int> range) {
+  if (range.size() <= kLeafCells) return;
+  Extent bound = cells_[range[0]];
+  size_t widest = 0;  // The dim along which the most cells would fit side by side.
+  double most = 0;
+  for (size_t dim = 0; dim < bound.size.size(); ++dim) {
+    int64_t begin = INT64_MAX, end = 0;
+    double lengths = 1;
+    for (const int cell : range) {
+      begin = std::min(begin, cells_[cell].offset[dim]);
+      end = std::max(end, end_of(cells_[cell], dim));
+      lengths += static_cast<double>(cells_[cell].size[dim]);
+    }
+    bound = with_range(bound, dim, begin, end);
+    if (const double fit = static_cast<double>(end - begin) / lengths; fit > most) {
+      most = fit;
+      widest = dim;
+    }
   }
-  std::sort(order_.begin(), order_.end(),
-            [&](int a, int b) { return std::pair(cells_[a].offset[dim_], a) < std::pair(cells_[b].offset[dim_], b); });
-  for (const int cell : order_)
-    reach_.push_back(std::max(reach_.empty() ? 0 : reach_.back(), end_of(cells_[cell], dim_)));
+  const size_t half = range.size() / 2;
+  if (!bound.size.empty()) {
+    std::nth_element(range.begin(), range.begin() + half, range.end(),
+                     [&](int a, int b) { return cells_[a].offset[widest] < cells_[b].offset[widest]; });
+  }
+  if (bounds_.size() <= node) bounds_.resize(node + 1);
+  bounds_[node] = std::move(bound);
+  build(2 * node + 1, range.first(half));
+  build(2 * node + 2, range.subspan(half));
+}
+
+void BoxIndex::search(size_t node, absl::Span<const int> range, const Extent& block, std::vector<int>& found) const {
+  if (range.size() <= kLeafCells) {
+    std::copy_if(range.begin(), range.end(), std::back_inserter(found),
+                 [&](int cell) { return meet(cells_[cell], block); });
+  } else if (meet(bounds_[node], block)) {
+    search(2 * node + 1, range.first(range.size() / 2), block, found);
+    search(2 * node + 2, range.subspan(range.size() / 2), block, found);
+  }
 }
 
 std::vector<int> BoxIndex::cells_in(const Extent& block) const {
-  if (reach_.empty()) return order_;
   std::vector<int> found;
-  size_t at = std::upper_bound(reach_.begin(), reach_.end(), block.offset[dim_]) - reach_.begin();
-  for (; at < order_.size() && cells_[order_[at]].offset[dim_] < end_of(block, dim_); ++at) {
-    if (meet(cells_[order_[at]], block)) found.push_back(order_[at]);
-  }
+  search(0, order_, block, found);
+  std::sort(found.begin(), found.end());
   return found;
 }
 

@@ -18,8 +18,20 @@ struct Extent {
   }
 };
 
-// Removes `taken` from `blocks`, which do not overlap each other, and returns the parts that it removed.
-std::vector<Extent> carve(std::vector<Extent>& blocks, const Extent& taken);
+// The elements that two blocks have in common, which may be none.
+Extent common(const Extent& a, const Extent& b);
+
+struct Cover {
+  struct Portion {
+    int cell;
+    Extent block;
+  };
+  std::vector<Portion> portions;
+  std::vector<Extent> gaps;  // What no cell holds.
+};
+
+// Gives each element of `block` to the first of `cells` that holds it, in time near to linear in their number.
+Cover cover(const Extent& block, absl::Span<const Extent> cells);
 
 // Cuts `block` along its outer dims into parts of at most `limit` elements, in row-major order.
 std::vector<Extent> split(const Extent& block, int64_t limit);
@@ -29,14 +41,17 @@ class BoxIndex {
  public:
   explicit BoxIndex(std::vector<Extent> cells);
 
-  // The indices of the cells that hold part of `block`.
+  // The indices of the cells that hold part of `block`, in order.
   std::vector<int> cells_in(const Extent& block) const;
 
  private:
+  // A node of the tree is a range of order_, and its children are the two halves. Those of node n are 2n+1 and 2n+2.
+  void build(size_t node, absl::Span<int> range);
+  void search(size_t node, absl::Span<const int> range, const Extent& block, std::vector<int>& found) const;
+
   std::vector<Extent> cells_;
-  size_t dim_ = 0;              // The one that tells the cells apart best.
-  std::vector<int> order_;      // By offset along dim_.
-  std::vector<int64_t> reach_;  // How far the cells up to each place in order_ go along dim_.
+  std::vector<int> order_;
+  std::vector<Extent> bounds_;  // Of the cells under each node that has children.
 };
 
 }  // namespace meshcomm::internal

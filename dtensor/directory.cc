@@ -142,15 +142,16 @@ class Directory {
       std::vector<std::pair<int, int>> candidates;  // Distance and cell.
       for (const int cell : index.cells_in(wanted)) candidates.emplace_back(distance(*cells[cell]), cell);
       std::stable_sort(candidates.begin(), candidates.end(), [](auto a, auto b) { return a.first < b.first; });
-      std::vector<Extent> lacking = {wanted};
-      for (const auto& [far, cell] : candidates) {
-        for (const Extent& block : carve(lacking, cells[cell]->block)) {
-          fetch(piece, block, *cells[cell], listing.claims[0].dtype);
-        }
+      std::vector<Extent> nearest_first;
+      nearest_first.reserve(candidates.size());
+      for (const auto& [far, cell] : candidates) nearest_first.push_back(cells[cell]->block);
+      const auto [portions, gaps] = cover(wanted, nearest_first);
+      for (const auto& [candidate, block] : portions) {
+        fetch(piece, block, *cells[candidates[candidate].second], listing.claims[0].dtype);
       }
-      if (lacking.empty()) continue;
+      if (gaps.empty()) continue;
       return absl::NotFoundError(
-          absl::StrCat("no member holds ", to_string(Box{lacking[0].offset, lacking[0].size}),
+          absl::StrCat("no member holds ", to_string(Box{gaps[0].offset, gaps[0].size}),
                        cells.size() < listing.cells.size() ? " with all its Partial terms." : "."));
     }
     return absl::OkStatus();
