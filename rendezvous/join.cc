@@ -78,9 +78,9 @@ Joined join(const Launch& launch, const Settings& settings, absl::Duration timeo
   self.member.socket_name = "meshcomm-" + name;
   FileDescriptor local_listener = listen_at(Endpoint::abstract(self.member.socket_name));
   if (!local_listener.valid()) return resource_error("listen for control links");
-  MESHCOMM_ASSIGN_OR_RETURN(MemberTable roster, meet(self));
-  roster.local_listener = std::move(local_listener);
-  return make_control_plane(std::move(roster), settings.log_level, launch.line);
+  MESHCOMM_ASSIGN_OR_RETURN(MemberTable table, meet(self));
+  table.local_listener = std::move(local_listener);
+  return make_control_plane(std::move(table), settings.log_level, launch.line);
 }
 
 // ---- At an agreed address

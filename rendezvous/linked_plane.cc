@@ -212,13 +212,13 @@ class LinkedPlane final : public ControlPlane {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<ControlPlane>> make_control_plane(MemberTable roster, LogLevel log_level,
+absl::StatusOr<std::unique_ptr<ControlPlane>> make_control_plane(MemberTable table, LogLevel log_level,
                                                                  LauncherLine launcher) {
-  const int rank = roster.rank;
-  std::vector<Member> members = roster.members;
+  const int rank = table.rank;
+  std::vector<Member> members = table.members;
   std::unique_ptr<Switchboard> switchboard;
   if (members.size() > 1) {
-    MESHCOMM_ASSIGN_OR_RETURN(switchboard, Switchboard::create(std::move(roster), Log(GlobalRank(rank), log_level)));
+    MESHCOMM_ASSIGN_OR_RETURN(switchboard, Switchboard::create(std::move(table), Log(GlobalRank(rank), log_level)));
   }
   return std::make_unique<LinkedPlane>(rank, std::move(members), std::move(switchboard), std::move(launcher));
 }

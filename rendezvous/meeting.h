@@ -18,7 +18,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "meshcomm/rendezvous/roster.h"
+#include "meshcomm/rendezvous/member_table.h"
 #include "meshcomm/rendezvous/wire.h"
 
 namespace meshcomm::internal {
@@ -31,7 +31,7 @@ struct Arrival {
   Member member;
 };
 
-// Both leave the roster's local listener for the caller to fill in. `place` is the address, as errors show it.
+// Both leave the table's local listener for the caller to fill in. `place` is the address, as errors show it.
 absl::StatusOr<MemberTable> host_meeting(FileDescriptor listener, const Arrival& self, const std::string& place);
 // `host_name` is what to call rank 0's host until it has said.
 absl::StatusOr<MemberTable> attend_meeting(FileDescriptor connection, const Arrival& self, const std::string& place,
@@ -40,14 +40,14 @@ absl::StatusOr<MemberTable> attend_meeting(FileDescriptor connection, const Arri
 // Unavailable: "global rank N on HOST went away during rendezvous."
 absl::Status went_away_error(int rank, const std::string& host_name);
 
-// Opens `roster`'s network listener on a free port of `address`, and notes both in `self`.
-absl::Status listen_for_other_hosts(const std::string& address, Member& self, MemberTable& roster);
+// Opens `table`'s network listener on a free port of `address`, and notes both in `self`.
+absl::Status listen_for_other_hosts(const std::string& address, Member& self, MemberTable& table);
 
 Frame encode_arrival(const Arrival& arrival);
 // InvalidArgument for what no rank would send; FailedPrecondition for another version of this protocol.
 absl::StatusOr<Arrival> decode_arrival(const Frame& frame);
-std::string encode_table(const MemberTable& roster);
+std::string encode_table(const MemberTable& table);
 // Fills in the members and the secret, if `payload` is a table of `size` rows.
-bool decode_table(const std::string& payload, int size, MemberTable& roster);
+bool decode_table(const std::string& payload, int size, MemberTable& table);
 
 }  // namespace meshcomm::internal

@@ -21,10 +21,10 @@ std::optional<Frame> next_frame(FrameSocket& host, size_t limit, absl::Time dead
 
 // Listens on the interface that reaches rank 0. A guest that came by loopback takes the address by which other hosts
 // reached rank 0 instead.
-absl::Status answer_listen(FrameSocket& host, const std::string& host_address, MemberTable& roster) {
+absl::Status answer_listen(FrameSocket& host, const std::string& host_address, MemberTable& table) {
   const Endpoint near = Endpoint::near_end(host.socket());
   Member self;
-  MESHCOMM_RETURN_IF_ERROR(listen_for_other_hosts(near.is_loopback() ? host_address : near.address(), self, roster));
+  MESHCOMM_RETURN_IF_ERROR(listen_for_other_hosts(near.is_loopback() ? host_address : near.address(), self, table));
   host.queue({FrameKind::listening, Encoder().text(self.address).number(self.port).take()});
   return absl::OkStatus();
 }
@@ -35,7 +35,7 @@ absl::StatusOr<MemberTable> attend_meeting(FileDescriptor connection, const Arri
                                            const std::string& host_name) {
   FrameSocket host(std::move(connection));
   host.queue(encode_arrival(self));
-  MemberTable roster = {.rank = self.rank};
+  MemberTable table = {.rank = self.rank};
   std::optional<std::string> seated_by;
   const auto not_meshcomm = [&] {
     return absl::FailedPreconditionError(
@@ -47,9 +47,9 @@ absl::StatusOr<MemberTable> attend_meeting(FileDescriptor connection, const Arri
     if (frame->kind == FrameKind::seated) {
       seated_by = frame->payload;
     } else if (frame->kind == FrameKind::listen && seated_by) {
-      MESHCOMM_RETURN_IF_ERROR(answer_listen(host, frame->payload, roster));
-    } else if (frame->kind == FrameKind::table && decode_table(frame->payload, self.size, roster)) {
-      return roster;
+      MESHCOMM_RETURN_IF_ERROR(answer_listen(host, frame->payload, table));
+    } else if (frame->kind == FrameKind::table && decode_table(frame->payload, self.size, table)) {
+      return table;
     } else {
       const absl::Status failure = Decoder(frame->payload).status();
       return frame->kind == FrameKind::failure && !failure.ok() ? failure : not_meshcomm();

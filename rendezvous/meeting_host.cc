@@ -35,12 +35,12 @@ class Host {
  public:
   Host(FileDescriptor listener, const Arrival& self, std::string place)
       : self_(self), place_(std::move(place)), listener_(std::move(listener)), deadline_(self.deadline) {
-    roster_.members.resize(self.size);
-    roster_.members[0] = self.member;
+    table_.members.resize(self.size);
+    table_.members[0] = self.member;
   }
 
   absl::StatusOr<MemberTable> run() {
-    MESHCOMM_ASSIGN_OR_RETURN(roster_.secret, random_secret());
+    MESHCOMM_ASSIGN_OR_RETURN(table_.secret, random_secret());
     if (!serve_until([&] { return !failure_.ok() || all_came(); })) {
       stop_listening();
       fail(missing_error());
@@ -51,12 +51,12 @@ class Host {
     stop_listening();
     deadline_ = std::max(deadline_, absl::Now() + kLinger);  // A rank that came at the last moment is not late.
     if (failure_.ok()) gather_addresses();
-    if (failure_.ok()) tell_guests(FrameKind::table, encode_table(roster_));
+    if (failure_.ok()) tell_guests(FrameKind::table, encode_table(table_));
     over_ = true;
     serve_until(
         [&] { return ranks_where([](const Guest& guest) { return guest.frames.unsent_bytes() != 0; }).empty(); });
     MESHCOMM_RETURN_IF_ERROR(failure_);
-    return std::move(roster_);
+    return std::move(table_);
   }
 
  private:
@@ -131,11 +131,11 @@ class Host {
     if (const std::optional<Frame> frame = guest.frames.receive(kStrangerFrameLimit)) {
       if (guest.rank < 0) return seat(guest, *frame);
       Decoder fields(frame->payload);
-      roster_.members[guest.rank].address = fields.text();
-      roster_.members[guest.rank].port = fields.number(UINT16_MAX);
+      table_.members[guest.rank].address = fields.text();
+      table_.members[guest.rank].port = fields.number(UINT16_MAX);
     } else if (guest.frames.ended()) {
       guest.dismissed = true;
-      if (guest.rank >= 0 && !over_) fail(went_away_error(guest.rank, roster_.members[guest.rank].host_name));
+      if (guest.rank >= 0 && !over_) fail(went_away_error(guest.rank, table_.members[guest.rank].host_name));
     }
   }
 
@@ -158,7 +158,7 @@ class Host {
           absl::StrCat("ranks disagree about the world's size: ", describe_member(0, self_.member), " says ",
                        self_.size, ", and ", describe_member(rank, arrival->member), " says ", arrival->size, ".")));
     } else if (!is_new) {
-      const Member& first = roster_.members[rank];
+      const Member& first = table_.members[rank];
       fail(absl::FailedPreconditionError(absl::StrCat("two processes claim global rank ", rank, ": pid ",
                                                       first.process_id, " on ", first.host_name, " and pid ",
                                                       arrival->member.process_id, " on ", arrival->member.host_name,
@@ -167,24 +167,24 @@ class Host {
     if (!failure_.ok()) return dismiss(guest, failure_);
 
     guest.rank = rank;
-    roster_.members[rank] = std::move(arrival->member);
+    table_.members[rank] = std::move(arrival->member);
     deadline_ = std::min(deadline_, arrival->deadline);
     tell(guest, FrameKind::seated, self_.member.host_name);
   }
 
   void gather_addresses() {
     const auto is_local = [&](const Member& member) { return member.host_id == self_.member.host_id; };
-    if (std::all_of(roster_.members.begin(), roster_.members.end(), is_local)) return;
+    if (std::all_of(table_.members.begin(), table_.members.end(), is_local)) return;
     std::string address;
     for (const Guest& guest : guests_) {
       const Endpoint near = Endpoint::near_end(guest.frames.socket());
       if (guest.rank >= 0 && (address.empty() || !near.is_loopback())) address = near.address();
     }
-    const absl::Status listening = listen_for_other_hosts(address, roster_.members[0], roster_);
+    const absl::Status listening = listen_for_other_hosts(address, table_.members[0], table_);
     if (!listening.ok()) return fail(with_context(listening, describe_member(0, self_.member)));
 
     tell_guests(FrameKind::listen, address);
-    const auto is_silent = [&](const Guest& guest) { return roster_.members[guest.rank].port == 0; };
+    const auto is_silent = [&](const Guest& guest) { return table_.members[guest.rank].port == 0; };
     if (serve_until([&] { return !failure_.ok() || ranks_where(is_silent).empty(); })) return;
     fail(absl::DeadlineExceededError(list_ranks(ranks_where(is_silent)) + " stopped answering during rendezvous."));
   }
@@ -232,7 +232,7 @@ class Host {
   std::set<int> came_ = {0};
   int largest_size_ = self_.size;  // That any rank has claimed.
   int wrong_tokens_ = 0;
-  MemberTable roster_;
+  MemberTable table_;
   absl::Status failure_;
   bool over_ = false;  // Guests have their answer, and may hang up.
 };

@@ -45,15 +45,15 @@ absl::Status went_away_error(int rank, const std::string& host_name) {
                                 " went away during rendezvous. Its own output should say why.");
 }
 
-absl::Status listen_for_other_hosts(const std::string& address, Member& self, MemberTable& roster) {
+absl::Status listen_for_other_hosts(const std::string& address, Member& self, MemberTable& table) {
   const std::optional<Endpoint> endpoint = Endpoint::numeric(address, 0);
-  if (endpoint) roster.network_listener = listen_at(*endpoint);
-  if (!roster.network_listener.valid()) {
+  if (endpoint) table.network_listener = listen_at(*endpoint);
+  if (!table.network_listener.valid()) {
     const int error = endpoint ? errno : EINVAL;
     return resource_error("listen for control links at " + address, error);
   }
   self.address = address;
-  self.port = Endpoint::near_end(roster.network_listener).port();
+  self.port = Endpoint::near_end(table.network_listener).port();
   return absl::OkStatus();
 }
 
@@ -81,18 +81,18 @@ absl::StatusOr<Arrival> decode_arrival(const Frame& frame) {
   return absl::InvalidArgumentError("it could not read the request.");
 }
 
-std::string encode_table(const MemberTable& roster) {
+std::string encode_table(const MemberTable& table) {
   Encoder fields;
-  fields.text(roster.secret).number(roster.members.size());
-  for (const Member& member : roster.members) encode_member(member, fields);
+  fields.text(table.secret).number(table.members.size());
+  for (const Member& member : table.members) encode_member(member, fields);
   return fields.take();
 }
 
-bool decode_table(const std::string& payload, int size, MemberTable& roster) {
+bool decode_table(const std::string& payload, int size, MemberTable& table) {
   Decoder fields(payload);
-  roster.secret = fields.text();
+  table.secret = fields.text();
   if (static_cast<int>(fields.number()) != size) return false;
-  for (int rank = 0; rank < size && fields.ok(); ++rank) roster.members.push_back(decode_member(fields));
+  for (int rank = 0; rank < size && fields.ok(); ++rank) table.members.push_back(decode_member(fields));
   return fields.ok();
 }
 

@@ -72,13 +72,13 @@ struct Peer {
 
 class AsioSwitchboard final : public Switchboard {
  public:
-  AsioSwitchboard(MemberTable roster, Log log)
-      : rank_(roster.rank),
-        members_(std::move(roster.members)),
-        secret_(std::move(roster.secret)),
+  AsioSwitchboard(MemberTable table, Log log)
+      : rank_(table.rank),
+        members_(std::move(table.members)),
+        secret_(std::move(table.secret)),
         log_(std::move(log)),
         peers_(members_.size()) {
-    for (FileDescriptor* socket : {&roster.local_listener, &roster.network_listener}) {
+    for (FileDescriptor* socket : {&table.local_listener, &table.network_listener}) {
       if (!socket->valid()) continue;
       const auto& listener = listeners_.emplace_back(std::make_shared<Listener>(context_, std::move(*socket)));
       if (const int error = listener->waiter.attach(listener->socket)) {
@@ -377,9 +377,9 @@ class AsioSwitchboard final : public Switchboard {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Switchboard>> Switchboard::create(MemberTable roster, Log log) {
+absl::StatusOr<std::unique_ptr<Switchboard>> Switchboard::create(MemberTable table, Log log) {
   try {
-    return std::make_unique<AsioSwitchboard>(std::move(roster), std::move(log));
+    return std::make_unique<AsioSwitchboard>(std::move(table), std::move(log));
   } catch (const std::system_error& error) {
     return resource_error("start the control thread", error.code().value());
   }

@@ -17,7 +17,7 @@
 
 #include "absl/status/statusor.h"
 #include "meshcomm/core/log.h"
-#include "meshcomm/rendezvous/roster.h"
+#include "meshcomm/rendezvous/member_table.h"
 #include "meshcomm/rendezvous/wire.h"
 
 namespace meshcomm::internal {
@@ -35,7 +35,7 @@ class Switchboard {
     std::function<void(int peer, const Departure& departure)> on_departure;
   };
 
-  static absl::StatusOr<std::unique_ptr<Switchboard>> create(MemberTable roster, Log log);
+  static absl::StatusOr<std::unique_ptr<Switchboard>> create(MemberTable table, Log log);
   virtual ~Switchboard() = default;
 
   // Links are served from the start, but their events are held until this call.
