@@ -1,5 +1,7 @@
 meshcomm_sources(
   SOURCES
+    fork_guard.cc
+    heartbeat.cc
     join.cc
     launcher.cc
     linked_plane.cc

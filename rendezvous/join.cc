@@ -1,7 +1,6 @@
 // Finds or opens the meeting place. What happens there is in meeting.h.
 #include "meshcomm/rendezvous/join.h"
 
-#include <sched.h>
 #include <sys/stat.h>
 #include <sys/utsname.h>
 
@@ -17,7 +16,7 @@
 #include "meshcomm/core/errors.h"
 #include "meshcomm/core/hash.h"
 #include "meshcomm/core/status_macros.h"
-#include "meshcomm/rendezvous/launcher.h"
+#include "meshcomm/rendezvous/cpu_mask.h"
 #include "meshcomm/rendezvous/linked_plane.h"
 #include "meshcomm/rendezvous/meeting.h"
 #include "meshcomm/rendezvous/sockets.h"
@@ -49,11 +48,7 @@ Member describe_self(const Settings& settings) {
   Member self = {.host_name = system.nodename, .process_id = getpid(), .user_id = geteuid()};
   self.host_id = absl::StrCat(
       absl::Hex(hash_text(absl::StrCat(network_id(), "/", namespace_id("/proc/self/ns/pid"), "/", settings.host_id))));
-  cpu_set_t masks[8] = {};  // One holds 1,024 cores, and the call fails if the machine could have more.
-  sched_getaffinity(0, sizeof(masks), masks);
-  for (size_t core = 0; core < sizeof(masks) * 8; ++core) {
-    if (CPU_ISSET_S(core, sizeof(masks), masks)) self.cores.push_back(core);
-  }
+  self.cores = allowed_cpus();
   return self;
 }
 
@@ -165,21 +160,6 @@ absl::StatusOr<MemberTable> attend_at(const Launch& launch, const Arrival& self,
   }
 }
 
-// Takes the brackets off an IPv6 address, and refuses what can be neither an address nor a name.
-bool tidy_host(std::string& host) {
-  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
-  const auto fits_name = [](char c) { return absl::ascii_isalnum(c) || c == '.' || c == '-' || c == '_'; };
-  return Endpoint::numeric(host, 0) || (!host.empty() && std::all_of(host.begin(), host.end(), fits_name));
-}
-
-Joined join_launch(const Launch& launch, const Settings& settings, absl::Duration timeout) {
-  return join(launch, settings, timeout, [&](const Arrival& self) {
-    const std::string place = host_and_port(launch.host, launch.port);
-    return self.rank == 0 ? host_at(launch, self, place)
-                          : attend_at(launch, self, place, Log(GlobalRank(self.rank), settings.log_level));
-  });
-}
-
 // ---- By a ticket
 //
 // A ticket is what rank 0 shares: "meshcomm PORT KEY NETWORK_ID HOST_NAME ADDRESS,ADDRESS". Its key is part of the
@@ -237,6 +217,14 @@ absl::StatusOr<MemberTable> attend_by_ticket(const Share& share, Arrival self) {
 }
 
 }  // namespace
+
+Joined join_launch(const Launch& launch, const Settings& settings, absl::Duration timeout) {
+  return join(launch, settings, timeout, [&](const Arrival& self) {
+    const std::string place = host_and_port(launch.host, launch.port);
+    return self.rank == 0 ? host_at(launch, self, place)
+                          : attend_at(launch, self, place, Log(GlobalRank(self.rank), settings.log_level));
+  });
+}
 
 Joined join_from_env(const Settings& settings, absl::Duration timeout) {
   MESHCOMM_ASSIGN_OR_RETURN(Launch launch, launch_from_env(settings.token));

@@ -9,10 +9,14 @@
 
 #include "meshcomm/core/settings.h"
 #include "meshcomm/rendezvous/control_plane.h"
+#include "meshcomm/rendezvous/launcher.h"
 
 namespace meshcomm::internal {
 
 using Joined = absl::StatusOr<std::unique_ptr<ControlPlane>>;
+
+// As `launch` says, whose host must be tidy.
+Joined join_launch(const Launch& launch, const Settings& settings, absl::Duration timeout);
 
 // By the launcher's variables; a world of one when there are none.
 Joined join_from_env(const Settings& settings, absl::Duration timeout);

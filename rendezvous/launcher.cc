@@ -1,5 +1,6 @@
 #include "meshcomm/rendezvous/launcher.h"
 
+#include <chrono>
 #include <vector>
 
 #include "absl/strings/match.h"
@@ -98,21 +99,29 @@ absl::StatusOr<Launch> launch_from_env(const std::string& token) {
   return Launch{};
 }
 
+// Not absl::Now(), which each process estimates for itself.
+int64_t LauncherLine::now() {
+  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
 void LauncherLine::tell(Standing standing, int rank) const {
   if (socket_name_.empty()) return;
   const Endpoint launcher = Endpoint::abstract(socket_name_);
   const FileDescriptor socket(::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   const timeval patience = absl::ToTimeval(absl::Milliseconds(200));
   setsockopt(socket.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience));
-  const std::string report = Encoder().text(token_).number(static_cast<int>(standing)).number(rank).take();
+  const std::string report =
+      Encoder().text(token_).number(static_cast<int>(standing)).number(rank).number(now()).take();
   sendto(socket.get(), report.data(), report.size(), MSG_NOSIGNAL, launcher.data(), launcher.size());
 }
 
 std::optional<LauncherLine::Report> LauncherLine::parse(std::string_view datagram) const {
   Decoder fields(datagram);
   const bool has_token = same_secret(fields.text(), token_);
-  const Report report = {static_cast<Standing>(fields.number(1)), static_cast<int>(fields.number())};
-  return has_token && fields.ok() ? std::optional(report) : std::nullopt;
+  Report report = {static_cast<Standing>(fields.number(1)), static_cast<int>(fields.number())};
+  if (!has_token || !fields.ok()) return std::nullopt;
+  report.time = fields.number(INT64_MAX / 2);  // 0 from a program that was built with an older library.
+  return report;
 }
 
 }  // namespace meshcomm::internal

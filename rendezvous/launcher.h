@@ -1,6 +1,7 @@
 // All that a rank knows about launchers.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -22,7 +23,9 @@ class LauncherLine {
   struct Report {
     Standing standing;
     int rank;
+    int64_t time;  // By now(), which orders the reports of different nodes.
   };
+  static int64_t now();  // Nanoseconds of the wall clock.
 
   LauncherLine() = default;  // To nobody.
   LauncherLine(std::string socket_name, std::string token)

@@ -11,18 +11,17 @@
 #include <cstddef>
 #include <cstring>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "meshcomm/core/errors.h"
+#include "meshcomm/rendezvous/fork_guard.h"
+#include "meshcomm/rendezvous/heartbeat.h"
 
 namespace meshcomm::internal {
 namespace {
-
-void set_option(const FileDescriptor& socket, int level, int option, int value) {
-  setsockopt(socket.get(), level, option, &value, sizeof(value));
-}
 
 FileDescriptor no_socket(FileDescriptor failed, int error = errno) {
   ::close(failed.release());
@@ -109,6 +108,12 @@ std::string host_and_port(const std::string& host, int port) {
   return absl::StrContains(host, ":") ? absl::StrCat("[", host, "]:", port) : absl::StrCat(host, ":", port);
 }
 
+bool tidy_host(std::string& host) {
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  const auto fits_name = [](char c) { return absl::ascii_isalnum(c) || c == '.' || c == '-' || c == '_'; };
+  return Endpoint::numeric(host, 0) || (!host.empty() && std::all_of(host.begin(), host.end(), fits_name));
+}
+
 std::vector<std::string> interface_addresses() {
   std::vector<std::string> addresses;
   ifaddrs* interfaces = nullptr;
@@ -124,9 +129,16 @@ std::vector<std::string> interface_addresses() {
   return addresses;
 }
 
+void set_option(const FileDescriptor& socket, int level, int option, int value) {
+  setsockopt(socket.get(), level, option, &value, sizeof(value));
+}
+
 FileDescriptor open_socket(const Endpoint& endpoint, int type) {
-  FileDescriptor socket(::socket(endpoint.family(), type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  if (socket.valid() && endpoint.family() != AF_UNIX) set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  FileDescriptor socket =
+      open_for_this_process([&] { return ::socket(endpoint.family(), type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+  if (!socket.valid() || endpoint.family() == AF_UNIX) return socket;
+  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
+  start_heartbeat(socket);
   return socket;
 }
 
@@ -161,7 +173,8 @@ FileDescriptor hold_port(const Endpoint& endpoint) {
 
 FileDescriptor accept_from(const FileDescriptor& listener) {
   while (true) {
-    FileDescriptor socket(accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+    FileDescriptor socket =
+        open_for_this_process([&] { return accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
     if (socket.valid() || (errno != ECONNABORTED && errno != EPROTO && errno != EINTR)) return socket;
   }
 }

@@ -1,5 +1,5 @@
-// The system's socket calls. Every socket made here is non-blocking and closes on exec. A call that gives no socket
-// leaves the reason in errno.
+// The system's socket calls. Every socket made here is non-blocking, closes on exec, is of no use to a forked child,
+// and if it is TCP has a heartbeat. A call that gives no socket leaves the reason in errno.
 #pragma once
 
 #include <poll.h>
@@ -43,9 +43,12 @@ class Endpoint {
 
 // "host:port", or "[host]:port" for IPv6.
 std::string host_and_port(const std::string& host, int port);
+// Takes the brackets off an IPv6 address, and refuses what can be neither an address nor a name.
+bool tidy_host(std::string& host);
 // The numeric addresses by which other machines might reach this one.
 std::vector<std::string> interface_addresses();
 
+void set_option(const FileDescriptor& socket, int level, int option, int value);
 FileDescriptor open_socket(const Endpoint& endpoint, int type = SOCK_STREAM);
 FileDescriptor listen_at(const Endpoint& endpoint);
 FileDescriptor listen_everywhere(int port);

@@ -16,6 +16,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "meshcomm/core/errors.h"
+#include "meshcomm/rendezvous/heartbeat.h"
 #include "meshcomm/rendezvous/sockets.h"
 
 namespace meshcomm::internal {
@@ -23,6 +24,7 @@ namespace {
 
 constexpr std::chrono::seconds kLeavePatience(2);  // How long a leaver waits while no byte moves.
 constexpr std::chrono::milliseconds kRetryPause(5);
+constexpr std::chrono::milliseconds kSilenceCheckPause(250);
 
 // Waits on a socket that something else owns.
 class Waiter {
@@ -58,6 +60,7 @@ struct Link {
   Link(asio::io_context& context, FileDescriptor socket) : frames(std::move(socket)), waiter(context) {}
   FrameSocket frames;
   Waiter waiter;
+  const std::chrono::steady_clock::time_point made = std::chrono::steady_clock::now();
   int peer = -1;         // Unknown on an accepted link until its hello.
   bool greeted = false;  // The other end's hello has come.
   bool held = false;     // It cannot be written now, and a wait is under way that will write it.
@@ -86,6 +89,7 @@ class AsioSwitchboard final : public Switchboard {
       }
       serve_listener(listener);
     }
+    if (!members_[rank_].address.empty()) check_for_silence();
     start_thread();
   }
 
@@ -322,6 +326,23 @@ class AsioSwitchboard final : public Switchboard {
     return false;
   }
 
+  void check_for_silence() {
+    // A link that is still being made has heard nothing since for ever.
+    const auto old_enough = std::chrono::steady_clock::now() - kLongestSilence;
+    for (int peer = 0; peer < std::ssize(peers_); ++peer) {
+      for (const LinkPtr& link : peers_[peer].links) {
+        if (!is_local(peer) && link->made < old_enough && has_fallen_silent(link->frames.socket())) {
+          suspect(peer, ETIMEDOUT);
+        }
+      }
+    }
+    silence_timer_.expires_after(kSilenceCheckPause);
+    silence_timer_.async_wait([this](const asio::error_code&) {
+      std::scoped_lock lock(mutex_);
+      check_for_silence();
+    });
+  }
+
   // A link to `peer` has ended, or could not be made. The verdict waits for a turn of its own, as it reads links.
   void suspect(int peer, int error) {
     asio::post(context_, [this, peer, error] {
@@ -340,7 +361,9 @@ class AsioSwitchboard final : public Switchboard {
     if (error != 0 && error != ECONNRESET && error != ECONNREFUSED && error != EPIPE) {
       return absl::StrCat("cannot be reached",
                           is_local(peer) ? "" : " at " + host_and_port(member.address, member.port), ": ",
-                          error_text(error), ".");
+                          error == ETIMEDOUT ? "its host answers no heartbeat. The link is cut, or the host is down"
+                                             : error_text(error),
+                          ".");
     }
     if (is_local(peer) || peers_[peer].greeted) {
       return absl::StrCat("died: its process (pid ", member.process_id, ") ended without leaving the world.");
@@ -362,6 +385,7 @@ class AsioSwitchboard final : public Switchboard {
   const Log log_;
   Events events_;  // Set before the first is posted.
   asio::io_context context_;
+  asio::steady_timer silence_timer_{context_};
   std::thread thread_;
 
   std::mutex mutex_;  // Guards all below, and every link.

@@ -9,7 +9,8 @@
 // peer has answered it by closing a TCP link.
 //
 // A link that ends with no goodbye does not yet prove a death: the peer's frames may wait on another link, even one
-// not yet accepted. So the listeners and those links are read dry first.
+// not yet accepted. So the listeners and those links are read dry first. A TCP link also ends when its heartbeat
+// does.
 #pragma once
 
 #include <functional>

@@ -1,5 +1,5 @@
 # Starts and supervises the ranks of a job, for any program in this tree.
-add_library(meshcomm_job STATIC job.cc sessions.cc)
+add_library(meshcomm_job STATIC core_binding.cc job.cc job_result.cc nodes.cc sessions.cc tagged_output.cc)
 target_link_libraries(meshcomm_job PUBLIC meshcomm::meshcomm PRIVATE absl::cleanup)
 
 add_executable(meshcomm_command

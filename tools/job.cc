@@ -3,31 +3,23 @@
 #include <sys/signalfd.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/time/clock.h"
 #include "meshcomm/core/errors.h"
 #include "meshcomm/core/settings.h"
 #include "meshcomm/core/status_macros.h"
+#include "meshcomm/rendezvous/cpu_mask.h"
 #include "meshcomm/rendezvous/launcher.h"
 #include "meshcomm/rendezvous/sockets.h"
+#include "meshcomm/tools/core_binding.h"
+#include "meshcomm/tools/nodes.h"
+#include "meshcomm/tools/tagged_output.h"
 
 namespace meshcomm::internal {
 namespace {
 
 constexpr absl::Duration kLeftoverPoll = absl::Milliseconds(10);  // A rank's descendants send us no SIGCHLD.
-
-std::string name_signal(int signal) {
-  const char* const name = sigabbrev_np(signal);
-  return name == nullptr ? absl::StrCat("signal ", signal) : absl::StrCat("SIG", name);
-}
-
-std::string describe_exit(const Exit& exit) {
-  return exit.signal == 0 ? absl::StrCat("exited with code ", exit.code) : "was killed by " + name_signal(exit.signal);
-}
-
-std::string count_ranks(size_t count) { return absl::StrCat(count, count == 1 ? " rank" : " ranks"); }
 
 // One that this process was told to ignore, as by nohup, stays ignored.
 sigset_t signals_to_take() {
@@ -41,102 +33,164 @@ sigset_t signals_to_take() {
   return signals;
 }
 
-// What torchrun gives a worker, for one node and no restarts.
-std::vector<std::string> torchrun_variables(int rank, int size, int port, const std::string& run_id) {
-  std::vector<std::string> variables = {"MASTER_ADDR=127.0.0.1",
-                                        absl::StrCat("MASTER_PORT=", port),
-                                        "GROUP_RANK=0",
-                                        "GROUP_WORLD_SIZE=1",
+// What torchrun gives a worker.
+std::vector<std::string> torchrun_variables(const JobSpec& spec, const Nodes::Seating& seating, int restarts,
+                                            int local_rank) {
+  std::vector<std::string> variables = {"MASTER_ADDR=" + spec.master_address,
+                                        absl::StrCat("MASTER_PORT=", spec.master_port),
+                                        absl::StrCat("LOCAL_RANK=", local_rank),
+                                        absl::StrCat("LOCAL_WORLD_SIZE=", spec.size),
+                                        absl::StrCat("GROUP_RANK=", spec.node_rank),
+                                        absl::StrCat("GROUP_WORLD_SIZE=", spec.node_count),
                                         "ROLE_NAME=default",
-                                        "TORCHELASTIC_RUN_ID=" + run_id,
-                                        "TORCHELASTIC_RESTART_COUNT=0",
-                                        "TORCHELASTIC_MAX_RESTARTS=0",
+                                        "TORCHELASTIC_RUN_ID=" + seating.run_id,
+                                        absl::StrCat("TORCHELASTIC_RESTART_COUNT=", restarts),
+                                        absl::StrCat("TORCHELASTIC_MAX_RESTARTS=", spec.max_restarts),
                                         "TORCHELASTIC_USE_AGENT_STORE=False"};
-  for (const char* scope : {"", "LOCAL_", "ROLE_"}) {
-    variables.push_back(absl::StrCat(scope, "RANK=", rank));
-    variables.push_back(absl::StrCat(scope, "WORLD_SIZE=", size));
+  for (const char* scope : {"", "ROLE_"}) {
+    variables.push_back(absl::StrCat(scope, "RANK=", seating.first_rank + local_rank));
+    variables.push_back(absl::StrCat(scope, "WORLD_SIZE=", seating.world_size));
   }
-  if (size > 1 && !read_variable("OMP_NUM_THREADS")) variables.emplace_back("OMP_NUM_THREADS=1");
+  if (spec.size > 1 && !read_variable("OMP_NUM_THREADS")) variables.emplace_back("OMP_NUM_THREADS=1");
   return variables;
 }
 
-class Supervisor {
+// One start of this node's ranks, until the job has ended on all nodes.
+class Attempt {
  public:
-  Supervisor(const JobSpec& spec, std::unique_ptr<Sessions> sessions, FileDescriptor signals)
-      : spec_(spec), signals_(std::move(signals)), sessions_(std::move(sessions)) {}
+  Attempt(const JobSpec& spec, Nodes& nodes, const FileDescriptor& signals)
+      : spec_(spec), nodes_(nodes), signals_(signals) {}
 
-  absl::Status start() {
-    port_ = hold_port(Endpoint::loopback(0));
-    if (!port_.valid()) return resource_error("reserve a port on 127.0.0.1");
-    MESHCOMM_ASSIGN_OR_RETURN(const std::string run_id, random_secret());
-    MESHCOMM_ASSIGN_OR_RETURN(const std::string fresh_token, random_secret());
+  absl::Status start(int restarts, const sigset_t& signal_mask) {
+    nodes_.begin_attempt();
+    MESHCOMM_ASSIGN_OR_RETURN(sessions_, Sessions::create(signal_mask));
     // The user's own token is kept: the ranks may need it to join another job's world.
-    const std::string token = read_variable("MESHCOMM_TOKEN").value_or(fresh_token);
+    const std::string token = read_variable("MESHCOMM_TOKEN").value_or(nodes_.seating().token);
+    MESHCOMM_ASSIGN_OR_RETURN(const std::string socket_name, open_line(token));
+    const std::vector<Cpus> cpus =
+        spec_.bind_to_cores ? deal_cores(allowed_cpus(), spec_.size) : std::vector<Cpus>(spec_.size);
 
-    const std::string socket_name = "meshcomm-run-" + run_id;
-    const Endpoint endpoint = Endpoint::abstract(socket_name);
-    line_ = LauncherLine(socket_name, token);
+    for (int local_rank = 0; local_rank < spec_.size; ++local_rank) {
+      const int rank = nodes_.seating().first_rank + local_rank;
+      Sessions::Program program = {spec_.command, torchrun_variables(spec_, nodes_.seating(), restarts, local_rank),
+                                   cpus[local_rank]};
+      program.variables.push_back("MESHCOMM_TOKEN=" + token);
+      program.variables.push_back(absl::StrCat(LauncherLine::kVariable, "=", socket_name));
+      if (spec_.tag_output) {
+        MESHCOMM_ASSIGN_OR_RETURN(program.output, output_.add(rank, STDOUT_FILENO));
+        MESHCOMM_ASSIGN_OR_RETURN(program.errors, output_.add(rank, STDERR_FILENO));
+      }
+      MESHCOMM_ASSIGN_OR_RETURN(const pid_t pid, sessions_->start(std::move(program)));
+      ranks_.push_back({rank, pid});
+    }
+    return output_.start();
+  }
+
+  JobResult finish() {
+    supervise();
+    sessions_.reset();
+    for (const Rank& rank : ranks_) {
+      if (!rank.failed && !(rank.exit && rank.exit->ok())) ++result_.stopped_ranks;
+    }
+    return result_.signal == 0 ? await_verdict() : result_;
+  }
+
+ private:
+  struct Rank {
+    int number;
+    pid_t pid;
+    std::optional<Exit> exit = {};
+    bool failed = false;  // By itself, before it was told to stop.
+  };
+
+  // Gives the name of the socket to which ranks report.
+  absl::StatusOr<std::string> open_line(const std::string& token) {
+    MESHCOMM_ASSIGN_OR_RETURN(std::string name, random_secret());
+    name.insert(0, "meshcomm-run-");
+    const Endpoint endpoint = Endpoint::abstract(name);
+    line_ = LauncherLine(name, token);
     reports_ = open_socket(endpoint, SOCK_DGRAM);
     if (!reports_.valid() || bind(reports_.get(), endpoint.data(), endpoint.size()) != 0) {
       return resource_error("open a socket for the ranks' reports");
     }
-
-    for (int rank = 0; rank < spec_.size; ++rank) {
-      std::vector<std::string> variables =
-          torchrun_variables(rank, spec_.size, Endpoint::near_end(port_).port(), run_id);
-      variables.push_back("MESHCOMM_TOKEN=" + token);
-      variables.push_back(absl::StrCat(LauncherLine::kVariable, "=", socket_name));
-      MESHCOMM_ASSIGN_OR_RETURN(const pid_t pid, sessions_->start(spec_.command, std::move(variables)));
-      ranks_.push_back({pid});
-    }
-    return absl::OkStatus();
+    return name;
   }
 
-  JobResult supervise() {
+  void supervise() {
     while (true) {
       take_reports();
       take_signals();
       const bool ranks_ended = std::all_of(ranks_.begin(), ranks_.end(), [](const Rank& rank) { return rank.exit; });
       const absl::Time now = absl::Now();
-      if (now >= kill_time_ || (ranks_ended && !sessions_->any_alive())) return result();
+      if (const Nodes::News& news = nodes_.news(); news.alarm || !news.loss.empty()) {
+        term_time_ = std::min(term_time_, now + spec_.report_time);
+      }
+      if (now >= kill_time_ || (ranks_ended && !sessions_->any_alive())) return;
       if (!stopping_ && (ranks_ended || now >= term_time_)) stop(SIGTERM, spec_.term_time);
-
-      pollfd sources[] = {{signals_.get(), POLLIN}, {reports_.get(), POLLIN}};
-      poll_until(absl::MakeSpan(sources), ranks_ended ? now + kLeftoverPoll : stopping_ ? kill_time_ : term_time_);
+      sleep_until(ranks_ended ? now + kLeftoverPoll : stopping_ ? kill_time_ : term_time_);
     }
   }
 
- private:
-  struct Rank {
-    pid_t pid;
-    std::optional<Exit> exit = {};
-    bool failed = false;     // By itself, before the job was told to stop.
-    int64_t dropped_at = 0;  // Its place among those that have left their world or ended; 0 until then.
-  };
+  JobResult await_verdict() {
+    reports_ = FileDescriptor();
+    nodes_.report(result_);
+    while (true) {
+      const Nodes::News& news = nodes_.news();
+      if (news.verdict) return *news.verdict;
+      take_signals();
+      result_.interruption =
+          result_.signal == 0 ? news.loss : "got " + name_signal(result_.signal) + " while waiting for other nodes.";
+      if (!result_.interruption.empty()) return result_;
+      sleep_until(absl::InfiniteFuture());
+    }
+  }
 
-  void mark_dropped(Rank& rank) {
-    if (rank.dropped_at == 0) rank.dropped_at = ++drop_count_;
+  void sleep_until(absl::Time deadline) {
+    pollfd sources[] = {{signals_.get(), POLLIN}, {reports_.get(), POLLIN}, {nodes_.doorbell(), POLLIN}};
+    poll_until(absl::MakeSpan(sources), deadline);
+  }
+
+  // Within a node the order of arrival decides, even if the clock is set back.
+  void mark_dropped(int rank, int64_t time) {
+    last_drop_ = std::max(last_drop_ + 1, time);
+    result_.dropped_at.try_emplace(rank, last_drop_);
+  }
+
+  bool has_exited(int rank) const {
+    const size_t index = rank - nodes_.seating().first_rank;
+    return index < ranks_.size() && ranks_[index].exit;
   }
 
   void take_reports() {
     char datagram[8192];
     for (ssize_t size = 0; (size = recv(reports_.get(), datagram, sizeof(datagram), 0)) >= 0;) {
       const std::optional<LauncherLine::Report> report = line_.parse({datagram, static_cast<size_t>(size)});
-      if (!report || report->rank >= spec_.size) continue;
-      Rank& rank = ranks_[report->rank];
-      if (report->standing == Standing::out) mark_dropped(rank);
-      if (report->standing == Standing::in && !rank.exit) rank.dropped_at = 0;
+      if (!report || report->rank >= nodes_.seating().world_size) continue;
+      if (report->standing == Standing::out) mark_dropped(report->rank, report->time);
+      if (report->standing == Standing::in) forget_earlier_world(report->rank);
     }
+  }
+
+  // Ranks on other nodes do not tell this launcher that they are back, but `rank` could not be without them.
+  void forget_earlier_world(int rank) {
+    std::map<int, int64_t>& dropped = result_.dropped_at;
+    if (!has_exited(rank)) dropped.erase(rank);
+    dropped.erase(dropped.begin(), dropped.lower_bound(ranks_.front().number));
+    dropped.erase(dropped.upper_bound(ranks_.back().number), dropped.end());
   }
 
   void take_exit(Rank& rank) {
     if (rank.exit) return;
-    rank.exit = Sessions::exit_of(rank.pid);
-    if (!rank.exit) return;
+    const std::optional<Exit> exit = Sessions::exit_of(rank.pid);
+    if (!exit) return;
     take_reports();  // All that came before this exit.
-    mark_dropped(rank);
-    rank.failed = !stopping_ && !rank.exit->ok();
-    if (rank.failed) term_time_ = std::min(term_time_, absl::Now() + spec_.report_time);
+    rank.exit = exit;
+    mark_dropped(rank.number, LauncherLine::now());
+    rank.failed = !stopping_ && !exit->ok();
+    if (!rank.failed) return;
+    if (result_.failures.empty()) nodes_.raise_alarm();
+    result_.failures.push_back({rank.number, rank.pid, *exit, spec_.node_count > 1 ? nodes_.host_name() : ""});
+    term_time_ = std::min(term_time_, absl::Now() + spec_.report_time);
   }
 
   void take_signals() {
@@ -144,96 +198,97 @@ class Supervisor {
     while (read(signals_.get(), &info, sizeof(info)) > 0) {
       const int signal = info.ssi_signo;
       if (signal == SIGCHLD) {
-        // Exits that come together give one signal, which names the earliest.
-        for (Rank& rank : ranks_) {
-          if (rank.pid == static_cast<pid_t>(info.ssi_pid)) take_exit(rank);
-        }
-        for (Rank& rank : ranks_) take_exit(rank);
+        if (sessions_) take_exits(info.ssi_pid);
       } else if (signal == SIGUSR1 || signal == SIGUSR2) {
-        sessions_->signal_all(signal);
+        signal_ranks(signal);
       } else if (signal == SIGTSTP) {
-        sessions_->signal_all(SIGSTOP);  // SIGTSTP does nothing to a session that has no terminal.
+        signal_ranks(SIGSTOP);  // SIGTSTP does nothing to a session that has no terminal.
         raise(SIGSTOP);
-        sessions_->signal_all(SIGCONT);
-      } else if (signal == SIGINT && received_signal_ == SIGINT &&
-                 absl::Now() > received_at_ + absl::Milliseconds(100)) {
+        signal_ranks(SIGCONT);
+      } else if (signal == SIGINT && result_.signal == SIGINT && absl::Now() > received_at_ + absl::Milliseconds(100)) {
         kill_time_ = absl::Now();  // A second Ctrl-C, and not one signal that a wrapper has sent twice.
       } else {
-        received_signal_ = signal;
+        result_.signal = signal;
         received_at_ = absl::Now();
         stop(signal, spec_.signal_time);
       }
     }
   }
 
+  // Exits that come together give one signal, which names the earliest.
+  void take_exits(pid_t earliest) {
+    for (Rank& rank : ranks_) {
+      if (rank.pid == earliest) take_exit(rank);
+    }
+    for (Rank& rank : ranks_) take_exit(rank);
+  }
+
+  void signal_ranks(int signal) {
+    if (sessions_) sessions_->signal_all(signal);
+  }
+
   void stop(int signal, absl::Duration time_to_kill) {
     stopping_ = true;
     kill_time_ = std::min(kill_time_, absl::Now() + time_to_kill);
-    sessions_->signal_all(signal);
-    sessions_->signal_all(SIGCONT);  // A stopped process acts on no signal but SIGKILL.
-  }
-
-  JobResult result() const {
-    JobResult result = {.signal = received_signal_};
-    for (int index = 0; index < spec_.size; ++index) {
-      const Rank& rank = ranks_[index];
-      const Exit exit = rank.exit.value_or(Exit{.signal = SIGKILL});
-      if (rank.failed) result.failures.push_back({index, rank.pid, exit});
-      if (!rank.failed && !exit.ok()) ++result.stopped_ranks;
-    }
-    std::sort(result.failures.begin(), result.failures.end(), [&](const RankFailure& left, const RankFailure& right) {
-      return ranks_[left.rank].dropped_at < ranks_[right.rank].dropped_at;
-    });
-    return result;
+    signal_ranks(signal);
+    signal_ranks(SIGCONT);  // A stopped process acts on no signal but SIGKILL.
   }
 
   const JobSpec& spec_;
-  FileDescriptor signals_;
-  FileDescriptor port_;
+  Nodes& nodes_;
+  const FileDescriptor& signals_;
   FileDescriptor reports_;
   LauncherLine line_;
-  std::unique_ptr<Sessions> sessions_;  // Its end kills what is left, while the port is still held.
+  TaggedOutput output_;
+  std::unique_ptr<Sessions> sessions_;  // Its end kills what is left.
   std::vector<Rank> ranks_;
-  int64_t drop_count_ = 0;
+  JobResult result_;  // This node's.
+  int64_t last_drop_ = 0;
   bool stopping_ = false;
-  int received_signal_ = 0;
   absl::Time received_at_;
   absl::Time term_time_ = absl::InfiniteFuture();
   absl::Time kill_time_ = absl::InfiniteFuture();
 };
 
-}  // namespace
-
-int JobResult::exit_code() const {
-  if (failures.empty()) return stopped_ranks == 0 ? 0 : 128 + signal;
-  const Exit& exit = failures.front().exit;
-  return exit.signal == 0 ? exit.code : 128 + exit.signal;
-}
-
-std::string JobResult::describe() const {
-  if (failures.empty())
-    return absl::StrCat("got ", name_signal(signal), ", and stopped ", count_ranks(stopped_ranks), ".");
-  const RankFailure& first = failures.front();
-  std::string text =
-      absl::StrCat("rank ", first.rank, " (pid ", first.pid, ") failed first: it ", describe_exit(first.exit), ".");
-  if (failures.size() > 1) absl::StrAppend(&text, " ", count_ranks(failures.size() - 1), " failed after it.");
-  if (stopped_ranks > 0) absl::StrAppend(&text, " Stopped ", count_ranks(stopped_ranks), ".");
-  return text;
-}
-
-absl::StatusOr<JobResult> run_job(const JobSpec& spec) {
+absl::StatusOr<JobResult> run_attempts(const JobSpec& spec, Nodes& nodes) {
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, exits would leave no trace.
   const sigset_t taken = signals_to_take();
   sigset_t original;
-  sigprocmask(SIG_BLOCK, &taken, &original);
-  const absl::Cleanup restore = [&] { sigprocmask(SIG_SETMASK, &original, nullptr); };
-  FileDescriptor signals(signalfd(-1, &taken, SFD_NONBLOCK | SFD_CLOEXEC));
+  pthread_sigmask(SIG_BLOCK, &taken, &original);
+  const absl::Cleanup restore = [&] { pthread_sigmask(SIG_SETMASK, &original, nullptr); };
+  const FileDescriptor signals(signalfd(-1, &taken, SFD_NONBLOCK | SFD_CLOEXEC));
   if (!signals.valid()) return resource_error("watch for signals");
 
-  MESHCOMM_ASSIGN_OR_RETURN(std::unique_ptr<Sessions> sessions, Sessions::create(original));
-  Supervisor supervisor(spec, std::move(sessions), std::move(signals));
-  MESHCOMM_RETURN_IF_ERROR(supervisor.start());
-  return supervisor.supervise();
+  const auto run_once = [&](int restarts) -> absl::StatusOr<JobResult> {
+    Attempt attempt(spec, nodes, signals);
+    MESHCOMM_RETURN_IF_ERROR(attempt.start(restarts, original));
+    return attempt.finish();
+  };
+  for (int restarts = 0;; ++restarts) {
+    MESHCOMM_ASSIGN_OR_RETURN(JobResult result, run_once(restarts));
+    const bool can_restart = restarts < spec.max_restarts && result.signal == 0 && result.interruption.empty();
+    if (result.failures.empty() || !can_restart) return result;
+    if (spec.on_restart) spec.on_restart(result, restarts + 1);
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<JobResult> run_job(const JobSpec& spec) {
+  JobSpec with_port = spec;
+  FileDescriptor held_port;
+  if (spec.master_port == 0) {
+    const std::optional<Endpoint> given = Endpoint::numeric(spec.master_address, 0);
+    const Endpoint loopback = given && given->is_loopback() ? *given : Endpoint::loopback(0);
+    held_port = hold_port(loopback);
+    if (!held_port.valid()) return resource_error("reserve a port on " + loopback.address());
+    with_port.master_port = Endpoint::near_end(held_port).port();
+  }
+  MESHCOMM_ASSIGN_OR_RETURN(const std::unique_ptr<Nodes> nodes, Nodes::meet(with_port));
+  absl::StatusOr<JobResult> result = run_attempts(with_port, *nodes);
+  if (!result.ok()) nodes->leave(std::string(result.status().message()));
+  if (result.ok() && result->signal != 0) nodes->leave("it got " + name_signal(result->signal) + ".");
+  return result;
 }
 
 }  // namespace meshcomm::internal

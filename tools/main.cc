@@ -15,7 +15,7 @@ struct Subcommand {
 };
 
 constexpr Subcommand kSubcommands[] = {
-    {"run", run_main, "Start the ranks of a job on this host"},
+    {"run", run_main, "Start the ranks of a job"},
     {"doctor", doctor_main, "Print what a job would find here, and try a collective"},
     {"plan", plan_main, "Show how a tensor would move from one layout to another"},
 };

@@ -14,20 +14,10 @@
 #include "absl/time/clock.h"
 #include "meshcomm/core/errors.h"
 #include "meshcomm/core/status_macros.h"
+#include "meshcomm/rendezvous/cpu_mask.h"
 
 namespace meshcomm::internal {
 namespace {
-
-struct Pipe {
-  FileDescriptor reader;
-  FileDescriptor writer;
-};
-
-absl::StatusOr<Pipe> make_pipe() {
-  int ends[2];
-  if (pipe2(ends, O_CLOEXEC) != 0) return resource_error("make a pipe");
-  return Pipe{FileDescriptor(ends[0]), FileDescriptor(ends[1])};
-}
 
 bool write_number(const FileDescriptor& pipe, int number) { return write(pipe.get(), &number, sizeof(number)) > 0; }
 
@@ -105,6 +95,12 @@ absl::Status execution_error(const std::string& program, int error) {
 
 }  // namespace
 
+absl::StatusOr<Pipe> make_pipe() {
+  int ends[2];
+  if (pipe2(ends, O_CLOEXEC) != 0) return resource_error("make a pipe");
+  return Pipe{FileDescriptor(ends[0]), FileDescriptor(ends[1])};
+}
+
 absl::StatusOr<std::unique_ptr<Sessions>> Sessions::create(const sigset_t& signal_mask) {
   MESHCOMM_ASSIGN_OR_RETURN(Pipe pipe, make_pipe());
   const pid_t guard = fork();
@@ -123,7 +119,8 @@ Sessions::~Sessions() {
   for (const pid_t leader : leaders_) waitpid(leader, nullptr, WNOHANG);
 }
 
-absl::StatusOr<pid_t> Sessions::start(std::vector<std::string> command, std::vector<std::string> variables) {
+absl::StatusOr<pid_t> Sessions::start(Program program) {
+  std::vector<std::string>& command = program.command;
   std::vector<char*> arguments(command.size() + 1);
   std::transform(command.begin(), command.end(), arguments.begin(), [](std::string& word) { return word.data(); });
   MESHCOMM_ASSIGN_OR_RETURN(Pipe failure, make_pipe());  // Closed by a successful exec; else it carries the errno.
@@ -132,9 +129,12 @@ absl::StatusOr<pid_t> Sessions::start(std::vector<std::string> command, std::vec
   if (pid == 0) {
     setsid();
     prctl(PR_SET_PDEATHSIG, SIGKILL);  // In case the guard is killed too.
-    for (std::string& variable : variables) putenv(variable.data());
+    for (std::string& variable : program.variables) putenv(variable.data());
+    if (program.output.valid()) dup2(program.output.get(), STDOUT_FILENO);
+    if (program.errors.valid()) dup2(program.errors.get(), STDERR_FILENO);
     sigprocmask(SIG_SETMASK, &signal_mask_, nullptr);
-    if (write_number(guard_pipe_, getpid())) execvp(arguments[0], arguments.data());
+    const bool placed = program.cpus.empty() || allow_cpus(program.cpus);
+    if (placed && write_number(guard_pipe_, getpid())) execvp(arguments[0], arguments.data());
     write_number(failure.writer, errno);
     _exit(127);
   }

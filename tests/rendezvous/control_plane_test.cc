@@ -146,6 +146,76 @@ TEST_CASE("questions are answered by those who can, and a stopped or unstarted r
   require_ok_but_killed(run_planes(4, Hosts::one, body), 3);
 }
 
+TEST_CASE("a forked child neither harms its parent's links nor hides its death") {
+  const Hosts hosts = GENERATE(Hosts::one, Hosts::many);
+  const Counter noticed;
+  const auto body = [&](ControlPlane& plane, int rank) {
+    plane.start({});
+    if (rank == 0) {
+      EXPECT_EQ(VALUE(receive(plane, 1)).payload, "linked");
+      EXPECT(run_processes(1, [](int) {})[0].ok());
+      send(plane, 1, "still linked");
+      if (fork() == 0) {
+        noticed.await(2);
+        _exit(0);
+      }
+      raise(SIGKILL);
+    }
+    if (rank == 1) {
+      send(plane, 0, "linked");
+      EXPECT_EQ(VALUE(receive(plane, 0)).payload, "still linked");
+    }
+    if (rank == 2) noticed.await(1);  // It has no link, and must find nobody listening.
+    EXPECT_ERROR(receive(plane, 0), kUnavailable, "global rank 0 on ", "died");
+    noticed.add();
+  };
+  require_ok_but_killed(run_planes(3, hosts, body), 0);
+}
+
+TEST_CASE("a cut link is found by heartbeat, whether it is idle or has data in flight") {
+  in_own_network("island", [] {
+    const Counter step;
+    expect_all_ok(run_planes(2, Hosts::many, [&](ControlPlane& plane, int rank) {
+      plane.start({});
+      greet_all(plane);
+      step.add();
+      step.await(2);
+      if (rank == 0) {
+        set_loopback(false);
+        send(plane, 1, "in flight");
+      }
+      const absl::Time cut = absl::Now();
+      EXPECT_ERROR(receive(plane, 1 - rank), kUnavailable, "global rank " + std::to_string(1 - rank) + " on island",
+                   "heartbeat");
+      EXPECT(absl::Now() - cut < absl::Seconds(15));  // The kernel alone would take minutes over the data.
+    }));
+  });
+}
+
+TEST_CASE("a stopped rank outlasts the heartbeat's patience, even with its buffers full") {
+  const Counter greeted;
+  const std::string large(32 << 20, 'x');
+  require_all_ok(run_planes(3, Hosts::many, [&](ControlPlane& plane, int rank) {
+    plane.start({});
+    greet_all(plane);
+    greeted.add();
+    greeted.await(3);
+    if (rank == 2) {
+      EXPECT(VALUE(receive(plane, 0)).payload == large);
+      for (const int peer : {0, 1}) send(plane, peer, "back");
+      return;
+    }
+    if (rank == 0) {
+      const pid_t stopped = plane.members()[2].process_id;
+      kill(stopped, SIGSTOP);
+      send(plane, 2, large);
+      absl::SleepFor(absl::Seconds(6));
+      kill(stopped, SIGCONT);
+    }
+    EXPECT_EQ(VALUE(receive(plane, 2)).payload, "back");
+  }));
+}
+
 TEST_CASE("a wait ends at its deadline, on an interruption, or when its own rank leaves") {
   require_all_ok(run_planes(2, Hosts::one, [](ControlPlane& plane, int rank) {
     plane.start({});

@@ -1,8 +1,6 @@
 #include <linux/tcp.h>
-#include <net/if.h>
 #include <netinet/in.h>
 #include <sched.h>
-#include <sys/ioctl.h>
 
 #include <csignal>
 #include <future>
@@ -118,17 +116,6 @@ int answered_connections() {
   return count;
 }
 
-constexpr int kCannotIsolate = 77;
-
-// Gives this process a host name, and a network that is only loopback.
-bool enter_own_network(const std::string& host_name) {
-  if (unshare(CLONE_NEWUSER | CLONE_NEWNET | CLONE_NEWUTS) != 0) return false;
-  ifreq loopback = {.ifr_ifrn = {"lo"}};
-  loopback.ifr_flags = IFF_UP;
-  return sethostname(host_name.data(), host_name.size()) == 0 &&
-         ioctl(internal::open_socket(Endpoint::loopback(0)).get(), SIOCSIFFLAGS, &loopback) == 0;
-}
-
 TEST_CASE("every rank gets the same member table, and listens for TCP only in a world of several hosts") {
   const Hosts hosts = GENERATE(Hosts::one, Hosts::many);
   require_all_ok(run_planes(3, hosts, [&](ControlPlane& plane, int rank) {
@@ -171,22 +158,13 @@ TEST_CASE("a host name that does not resolve does not matter on one host") {
 
   // With only the four variables. In namespaces of its own the host has a new name, and no name server.
   const std::string name = "nowhere.invalid";
-  const Outcome outcome = run_processes(1, [&](int) {
-    if (!enter_own_network(name)) _exit(kCannotIsolate);
-    for (const Outcome& rank : run_processes(2, [&](int index) {
-           use(join_with_variables(absl::StrCat("WORLD_SIZE=2 MASTER_PORT=29500 MASTER_ADDR=", name, " RANK=", index)));
-         })) {
-      EXPECT_EQ(rank.output, "");
-      EXPECT(rank.ok());
-    }
+  in_own_network(name, [&] {
+    expect_all_ok(run_processes(2, [&](int rank) {
+      use(join_with_variables(absl::StrCat("WORLD_SIZE=2 MASTER_PORT=29500 MASTER_ADDR=", name, " RANK=", rank)));
+    }));
     EXPECT_ERROR(join_at("other.invalid:29500", GlobalRank(1), 2, {}, absl::Milliseconds(20)), kDeadlineExceeded,
                  "\"other.invalid\" does not resolve");
-  })[0];
-  if (outcome.exit_code == kCannotIsolate) {
-    WARN("partly skipped: this user may not make namespaces");
-  } else {
-    require_all_ok({outcome});
-  }
+  });
 }
 
 TEST_CASE("worlds can follow each other at one address, and several can be open at once") {
@@ -350,7 +328,8 @@ TEST_CASE("another rank that goes away during rendezvous is named") {
 }
 
 TEST_CASE("a port that another program holds is reported as such") {
-  const FileDescriptor listener = internal::listen_at(Endpoint::loopback(0));
+  // A copy of a socket reaches a forked child.
+  const FileDescriptor listener(dup(internal::listen_at(Endpoint::loopback(0)).get()));
   const std::string address = "127.0.0.1:" + std::to_string(Endpoint::near_end(listener).port());
   require_all_ok(run_processes(4, [&](int index) {
     if (index % 2 == 0) {

@@ -1,5 +1,8 @@
 #include "tests/rendezvous/planes.h"
 
+#include <net/if.h>
+#include <sched.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -8,6 +11,7 @@
 
 #include "absl/time/clock.h"
 #include "meshcomm/rendezvous/sockets.h"
+#include "tests/support/catch.h"
 
 namespace meshcomm::test {
 
@@ -60,6 +64,36 @@ void await(const std::function<bool()>& condition) {
   while (!condition()) {
     EXPECT(absl::Now() < deadline);
     absl::SleepFor(absl::Milliseconds(1));
+  }
+}
+
+void in_own_network(const std::string& host_name, const std::function<void()>& body) {
+  constexpr int kCannotIsolate = 77;
+  const Outcome outcome = run_processes(1, [&](int) {
+    if (unshare(CLONE_NEWUSER | CLONE_NEWNET | CLONE_NEWUTS) != 0 ||
+        sethostname(host_name.data(), host_name.size()) != 0) {
+      _exit(kCannotIsolate);
+    }
+    set_loopback(true);
+    body();
+  })[0];
+  if (outcome.exit_code == kCannotIsolate) {
+    WARN("skipped a part: this user may not make namespaces");
+  } else {
+    require_all_ok({outcome});
+  }
+}
+
+void set_loopback(bool up) {
+  ifreq loopback = {.ifr_ifrn = {"lo"}};
+  loopback.ifr_flags = up ? IFF_UP : 0;
+  EXPECT(ioctl(internal::open_socket(internal::Endpoint::loopback(0)).get(), SIOCSIFFLAGS, &loopback) == 0);
+}
+
+void expect_all_ok(const std::vector<Outcome>& outcomes) {
+  for (const Outcome& outcome : outcomes) {
+    EXPECT_EQ(outcome.output, "");
+    EXPECT(outcome.ok());
   }
 }
 

@@ -54,6 +54,12 @@ void send(ControlPlane& plane, int to, std::string payload, const std::string& t
 void greet_all(ControlPlane& plane);
 // Polls, and fails the test after kPatience.
 void await(const std::function<bool()>& condition);
+// Calls `body` in a process with a host name of its own, and a network that is only loopback. Where the user may not
+// make namespaces, it says so instead.
+void in_own_network(const std::string& host_name, const std::function<void()>& body);
+void set_loopback(bool up);
+// For use inside a test's process: all exited with 0, and printed nothing.
+void expect_all_ok(const std::vector<Outcome>& outcomes);
 void limit_open_files(size_t count);
 // The entries of a folder under /proc/self.
 std::vector<std::string> proc_entries(const std::string& folder);

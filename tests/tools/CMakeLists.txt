@@ -1,7 +1,7 @@
 add_executable(scripted_rank scripted_rank.cc)
 target_link_libraries(scripted_rank PRIVATE meshcomm::meshcomm)
 
-meshcomm_test(tools doctor_test.cc run_test.cc)
+meshcomm_test(tools doctor_test.cc nodes_test.cc run_test.cc)
 target_link_libraries(tools_test PRIVATE meshcomm_job)
 target_compile_definitions(tools_test PRIVATE MESHCOMM_COMMAND="$<TARGET_FILE:meshcomm_command>"
                                               SCRIPTED_RANK="$<TARGET_FILE:scripted_rank>")

@@ -4,52 +4,15 @@
 #include <filesystem>
 #include <fstream>
 
-#include "absl/strings/match.h"
-#include "absl/strings/str_split.h"
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "meshcomm/rendezvous/cpu_mask.h"
+#include "meshcomm/tools/core_binding.h"
 #include "meshcomm/tools/job.h"
-#include "tests/support/catch.h"
-#include "tests/support/checks.h"
-#include "tests/support/processes.h"
+#include "tests/tools/commands.h"
 
 namespace meshcomm::test {
 namespace {
-
-using Words = std::vector<std::string>;
-
-Outcome meshcomm(Words arguments, const Words& environment = {}) {
-  arguments.insert(arguments.begin(), MESHCOMM_COMMAND);
-  return run_program(arguments, environment);
-}
-
-Outcome run_script(int size, const std::string& script, const Words& environment = {}) {
-  return meshcomm({"run", "-n", std::to_string(size), "sh", "-c", script}, environment);
-}
-
-Words sorted_lines(const std::string& text) {
-  Words lines = absl::StrSplit(text, '\n', absl::SkipEmpty());
-  std::sort(lines.begin(), lines.end());
-  return lines;
-}
-
-void check_outcome(const Outcome& outcome, int exit_code, const Words& parts) {
-  INFO(outcome.output);
-  CHECK(outcome.signal == 0);
-  CHECK(outcome.exit_code == exit_code);
-  for (const std::string& part : parts) CHECK(absl::StrContains(outcome.output, part));
-}
-
-// A folder, which scripts know as $SCRATCH.
-class Scratch {
- public:
-  Scratch() { EXPECT(mkdtemp(path_.data()) != nullptr); }
-  ~Scratch() { std::filesystem::remove_all(path_); }
-  std::string file(const std::string& name) const { return path_ + "/" + name; }
-  std::string variable() const { return "SCRATCH=" + path_; }
-
- private:
-  std::string path_ = std::filesystem::temp_directory_path() / "meshcomm-XXXXXX";
-};
 
 // Script lines by which rank 0 goes on only once rank 1 has reached them.
 const std::string kMeet =
@@ -112,6 +75,11 @@ TEST_CASE("a bad flag or program gets one line that names it") {
       {{"run", "-n", "0", "true"}, 2, "-n is \"0\""},
       {{"run", "-n", "two", "true"}, 2, "-n is \"two\""},
       {{"run", "-n", "99999999999", "true"}, 2, "from 1 to 4096"},
+      {{"run", "--nnodes", "1:4", "true"}, 2, "--nnodes is \"1:4\""},
+      {{"run", "--nnodes=2", "--node_rank=2", "true"}, 2, "--node-rank is \"2\". Give a whole number from 0 to 1"},
+      {{"run", "--nnodes=2", "--master-port=0", "true"}, 2, "--master-port is \"0\""},
+      {{"run", "-n1", "--master-addr", "node1:80", "true"}, 2, "--master-addr is \"node1:80\""},
+      {{"run", "-n1", "--max-restarts=-1", "true"}, 2, "--max-restarts is \"-1\""},
       {{"run", "--ranks", "2", "true"}, 2, "no flag --ranks"},
       {{"run", "-n", "3", "no-such-program"}, 127, "\"no-such-program\": it is not on PATH"},
       {{"run", "-n", "3", scratch.file("absent")}, 127, "no such file"},
@@ -152,6 +120,69 @@ TEST_CASE("after a failure the others may report, and are then stopped") {
       sleep 0.05; echo reported; kill -STOP $$; sleep 100)",
                                      {scratch.variable()});
   check_outcome(outcome, 3, {"reported\nterminated\n", "rank 0 ", "exited with code 3. Stopped 1 rank."});
+}
+
+TEST_CASE("a failed job is restarted as often as allowed, and not after a signal") {
+  const auto run = [](const std::string& restarts, const std::string& script) {
+    return meshcomm({"run", "-n2", "--max-restarts", restarts, "sh", "-c", script, SCRIPTED_RANK},
+                    {"MESHCOMM_DEVICE=cpu"});
+  };
+  const std::string crash_twice = R"([ $TORCHELASTIC_RESTART_COUNT -lt 2 ] && exec "$0" crash; exec "$0")";
+  check_outcome(run("5", crash_twice), 0, {"run: rank 1 ", "Restart 1 of 5.", "Restart 2 of 5.", "0 of 2", "1 of 2"});
+  check_outcome(run("1", crash_twice), 128 + SIGKILL, {"Restart 1 of 1."});
+  const Outcome signalled = run("1", "kill -TERM $PPID; sleep 100");
+  check_outcome(signalled, 128 + SIGTERM, {"got SIGTERM"});
+  CHECK(!absl::StrContains(signalled.output, "Restart"));
+}
+
+TEST_CASE("tagged output keeps each rank's lines whole and on their own stream") {
+  const std::string script = R"(printf 'in '; sleep 0.05; echo parts; echo error >&2; seq 30000; printf 'a\rb\r\nend')";
+  const auto run_with = [&](const std::string& redirection) {
+    return run_program(
+        {"sh", "-c", R"("$0" run -n 2 --tag-output sh -c "$1" )" + redirection, MESHCOMM_COMMAND, script});
+  };
+  CHECK(sorted_lines(run_with(">/dev/null").output) == Words{"[0] error", "[1] error"});
+  std::string expected;
+  for (const std::string tag : {"[0] ", "[1] "}) {
+    expected += tag + "in parts\n" + tag + "a\n" + tag + "b\n" + tag + "end\n";
+    for (int line = 1; line <= 30000; ++line) expected += tag + std::to_string(line) + "\n";
+  }
+  const bool is_whole = sorted_lines(run_with(R"(2>/dev/null | tr '\r' '\n')").output) == sorted_lines(expected);
+  CHECK(is_whole);
+}
+
+TEST_CASE("cores are dealt whole, NUMA node by NUMA node, from those that are allowed") {
+  // Two nodes of four cores, numbered alternately, whose second threads are CPUs 8 to 15.
+  const Scratch machine;
+  internal::Cpus all;
+  for (int cpu = 0; cpu < 16; ++cpu) {
+    const std::string folder = machine.file("cpu" + std::to_string(cpu));
+    std::filesystem::create_directories(folder + "/node" + std::to_string(cpu % 2));
+    std::filesystem::create_directories(folder + "/topology");
+    std::ofstream(folder + "/topology/thread_siblings_list") << cpu % 8 << "," << cpu % 8 + 8 << "\n";
+    all.push_back(cpu);
+  }
+  using Shares = std::vector<internal::Cpus>;
+  const auto deal = [&](const internal::Cpus& cpus, int ranks) {
+    return internal::deal_cores(cpus, ranks, machine.file(""));
+  };
+  CHECK(deal(all, 1) == Shares{all});
+  CHECK(deal(all, 3) == Shares{{0, 2, 8, 10}, {4, 6, 12, 14}, {1, 3, 5, 7, 9, 11, 13, 15}});
+  CHECK(deal({0, 1, 2, 4, 8}, 4) == Shares{{0, 8}, {2}, {4}, {1}});
+  CHECK(deal({0, 1, 8}, 4) == Shares{{0, 8}, {0, 8}, {1}, {1}});
+  CHECK(deal({20, 21}, 2) == Shares{{20}, {21}});
+}
+
+TEST_CASE("bound ranks run on their share of the launcher's own CPUs") {
+  const std::string script =
+      "echo $RANK $(nproc) $(grep Cpus_allowed_list /proc/self/status | grep -o '[0-9]*' | head -1)";
+  const Outcome outcome =
+      meshcomm({"run", "-n2", "--bind-to-cores", "env", "-u", "OMP_NUM_THREADS", "sh", "-c", script});
+  Words expected;
+  for (const internal::Cpus& cpus : internal::deal_cores(internal::allowed_cpus(), 2)) {
+    expected.push_back(absl::StrCat(expected.size(), " ", cpus.size(), " ", cpus.front()));
+  }
+  CHECK(sorted_lines(outcome.output) == expected);
 }
 
 TEST_CASE("a rank that ignores SIGTERM is killed") {
