@@ -14,6 +14,13 @@ struct StreamState;
 // Which run of fingerprints, as this member sees it.
 enum class Chain : uint8_t { collectives, sends, receives };
 
+// A wait that is taking time.
+struct Wait {
+  absl::Span<const GroupRank> awaited;
+  absl::Span<const uint64_t> held_up;  // The fingerprints of the batch's operations that cannot go on, if known.
+  absl::Duration waited, timeout;      // Both count from the start of the call.
+};
+
 // What a backend learns from the layer above and reports to it. A backend knows only group ranks, so that layer words
 // the errors. Each report fails the group, tells the other members, and returns the group's first cause.
 class GroupMonitor {
@@ -22,6 +29,10 @@ class GroupMonitor {
 
   virtual absl::Status status() const = 0;    // The group's first failure.
   virtual bool has_left(GroupRank peer) = 0;  // Whether it died or left the world. Never waits.
+
+  // A waiter calls this before each sleep, at least ten times a second, and before it reports a loss or a timeout. It
+  // is how other ranks learn whom this one waits for. Once in a long wait it takes up to two seconds, to log a warning.
+  virtual void note_wait(const Wait& wait) = 0;
 
   virtual absl::Status fail(absl::Status cause) = 0;
   // This member needs `peer`, which has left the world, or has failed in this group or dropped it.

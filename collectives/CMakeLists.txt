@@ -11,12 +11,16 @@ meshcomm_sources(
     progress_thread.cc
     roster.cc
     set_up.cc
+    trace_file.cc
+    trace_writer.cc
+    wait_graph.cc
+    wait_watch.cc
     world.cc
     world_state.cc)
 if(MESHCOMM_WITH_CUDA)
-  meshcomm_sources(SOURCES chain_audit.cc cuda_path.cc)
+  meshcomm_sources(SOURCES chain_audit.cc cuda_path.cc nvtx_range.cc)
 else()
-  meshcomm_sources(SOURCES no_cuda_path.cc)
+  meshcomm_sources(SOURCES no_cuda_path.cc no_nvtx_range.cc)
 endif()
 # Pairing up scalar loads of what was just stored stalls the processor, which shows in a small call.
 set_property(SOURCE channel.cc op_checks.cc process_group.cc ../backends/shm/piped_collectives.cc

@@ -11,7 +11,7 @@ namespace {
 // More than a host can be ahead of its GPU. A question about an older call is answered with a later one.
 constexpr size_t kLoggedCalls = 4096;
 // A peer that is stopped must not hold up the watchdog. It is asked again.
-constexpr absl::Duration kAnswerTime = absl::Milliseconds(500);
+constexpr absl::Duration kAuditTime = absl::Milliseconds(500);
 constexpr int kCollectives = -1;
 
 int track_of(Chain chain, int peer) {
@@ -133,6 +133,7 @@ bool ChainAudit::ask(const Marks& marks, Goal goal) {
 absl::Status ChainAudit::confirm(const Marks& marks, Goal goal, absl::Duration timeout) {
   for (cuda::Backoff backoff; !channel_.health().failed() && !ask(marks, goal); backoff.pause()) {
     if (backoff.waited() > timeout) return report_timeout(marks, goal, timeout);
+    note_wait(marks, goal, backoff.waited(), timeout);
   }
   return channel_.health().status();
 }
@@ -168,7 +169,7 @@ void ChainAudit::put_question(Mark mark, Goal goal, absl::Span<const GroupRank> 
   std::vector<GlobalRank> members;
   for (const GroupRank peer : peers) members.push_back(roster.member(peer));
   const std::vector<absl::StatusOr<std::string>> answers = channel_.world().control->ask(
-      members, ControlMessage{Subject::audit, channel_.id(), encode(question)}.encode(), absl::Now() + kAnswerTime);
+      members, ControlMessage{Subject::audit, channel_.id(), encode(question)}.encode(), absl::Now() + kAuditTime);
   for (size_t index = 0; index < peers.size() && !channel_.health().failed(); ++index) {
     if (absl::IsDeadlineExceeded(answers[index].status())) continue;
     if (answers[index].value_or("").empty()) {
@@ -225,21 +226,43 @@ void ChainAudit::weigh_absence(Mark mark, GroupRank peer) {
   if (!channel_.health().failed()) blame(mark).report_lost(peer).IgnoreError();
 }
 
+std::pair<ChainAudit::Mark, std::vector<GroupRank>> ChainAudit::note_wait(const Marks& marks, Goal goal,
+                                                                          absl::Duration waited,
+                                                                          absl::Duration timeout) {
+  const auto late = std::find_if(marks.begin(), marks.end(), [&](Mark mark) { return !laggards(mark, goal).empty(); });
+  const Mark at_fault = late != marks.end() ? *late : marks[0];
+  std::vector<GroupRank> awaited = laggards(at_fault, goal);
+  // If all have made the call, it is their GPUs that have not come to it.
+  if (awaited.empty()) awaited = laggards({at_fault.track, UINT64_MAX}, goal);
+
+  std::unique_lock lock(mutex_);
+  const Entry held_up = nearest(tracks_.at(at_fault.track), at_fault.number);
+  std::vector<CallRecord> launch;
+  for (const Mark mark : marks) {
+    const Entry& entry = nearest(tracks_.at(mark.track), mark.number);
+    if (entry.launch == held_up.launch) launch.push_back(entry.record);
+  }
+  lock.unlock();
+  channel_.health().waits().note({awaited, {held_up.record.fingerprint}, waited, timeout}, std::move(launch));
+  return {at_fault, std::move(awaited)};
+}
+
+void ChainAudit::note_wait(absl::Duration waited, absl::Duration timeout) {
+  if (const Marks marks = oldest_unfinished(); !marks.empty()) note_wait(marks, Goal::agreed, waited, timeout);
+}
+
 absl::Status ChainAudit::report_timeout(const Marks& marks, Goal goal, absl::Duration timeout) {
   for (const Mark mark : marks) {
-    put_question(mark, goal, laggards(mark, goal));
-    if (channel_.health().failed()) return channel_.health().status();
-    const std::vector<GroupRank> late = laggards(mark, goal);
-    if (!late.empty()) return blame(mark).report_timeout(late, timeout);
+    if (!ask({mark}, goal)) break;
   }
-  // All have made the call, so it is their GPUs that have not come to it.
-  return blame(marks[0]).report_timeout(laggards({marks[0].track, UINT64_MAX}, goal), timeout);
+  if (channel_.health().failed()) return channel_.health().status();
+  const auto [at_fault, awaited] = note_wait(marks, goal, timeout, timeout);
+  return blame(at_fault).report_timeout(awaited, timeout);
 }
 
 std::string ChainAudit::describe(Mark mark) {
-  const Roster& roster = channel_.roster();
   const std::scoped_lock lock(mutex_);
-  return internal::describe(nearest(tracks_.at(mark.track), mark.number).record, roster) + " on " + roster.describe();
+  return describe_with_group(nearest(tracks_.at(mark.track), mark.number).record, channel_.roster());
 }
 
 GroupHealth& ChainAudit::blame(Mark mark) {

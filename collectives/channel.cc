@@ -5,7 +5,10 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "meshcomm/collectives/nvtx_range.h"
 #include "meshcomm/collectives/op_forms.h"
+#include "meshcomm/collectives/trace_writer.h"
+#include "meshcomm/collectives/world_state.h"
 #include "meshcomm/core/errors.h"
 #include "meshcomm/core/work_state.h"
 
@@ -54,7 +57,13 @@ Channel::Channel(WorldState& owner, WorldContext& world, Roster roster, uint64_t
                                [&](GlobalRank member) {
                                  return world.hosts[member.value()] != world.hosts[world.control->rank().value()];
                                })),
-      health_(world, roster_, id, recorder_, [this] { end_waits(); }) {}
+      health_(world, roster_, id, recorder_, [this] { end_waits(); }) {
+  if (world_.trace) world_.trace->add_group(id_, roster_, recorder_);
+}
+
+Channel::~Channel() {
+  if (world_.trace) world_.trace->remove_group(id_);
+}
 
 void Channel::open(std::unique_ptr<Communicator> host_communicator) {
   const std::scoped_lock lock(opening_);
@@ -64,6 +73,7 @@ void Channel::open(std::unique_ptr<Communicator> host_communicator) {
 }
 
 absl::Status Channel::connect_gpus() {
+  recorder_.remember_at_least(255);  // A host runs far ahead of its GPU.
   MESHCOMM_ASSIGN_OR_RETURN(std::unique_ptr<CudaPath> path, make_cuda_path(*this));
   {
     const std::scoped_lock lock(opening_);
@@ -83,6 +93,21 @@ void Channel::end_waits() {
   if (host_communicator_) host_communicator_->abort();
 }
 
+void Channel::note_shown(const absl::Status& failure) {
+  if (world_.fork.in_child()) return;
+  health_.seen()->store(true);
+  owner_.note_failed_call(failure);
+}
+
+void Channel::add_to(Activity& activity) {
+  const bool is_on_host = executing_.load(std::memory_order_relaxed);
+  CudaPath* const path = cuda_path();
+  const std::string on_gpu = path ? path->activity() : "";
+  if (is_on_host) activity.calls.push_back(health_.current_call());
+  if (!on_gpu.empty()) activity.calls.push_back(on_gpu);
+  if ((is_on_host || !on_gpu.empty()) && !health_.failed()) health_.waits().add_to(activity, !is_on_host);
+}
+
 absl::Status Channel::refuse_as_busy(bool has_collective) {
   if (has_collective) ++unnoted_refusals_;
   return absl::FailedPreconditionError(
@@ -91,6 +116,7 @@ absl::Status Channel::refuse_as_busy(bool has_collective) {
 
 inline bool Channel::can_run_directly(const OpView& op, const CallOptions& options) {
   if (world_.closed || health_.failed() || spans_hosts_ || !host_communicator_ || !progress_.idle()) return false;
+  if (is_observed_ || world_.fork.in_child()) return false;
   if (unnoted_refusals_ != 0 || !has_valid_timeout(options) || !check_op(op, roster_, direct_).ok()) return false;
   const auto is_flat = [](const TensorState* tensor) {
     return tensor == nullptr || (tensor->contiguous && tensor->device.is_cpu());
@@ -153,6 +179,7 @@ absl::StatusOr<Work> Channel::start(absl::Span<const Op> ops, const CallOptions&
       [this, work, started = std::move(started), timeout = options.timeout.value_or(world_.timeout)]() mutable {
         absl::Status result = execute_on_cpu(started->batch, timeout);
         started.reset();
+        if (!result.ok()) owner_.note_failed_call(result);
         work->finish(std::move(result));
       });
   return Work(std::move(work));
@@ -162,6 +189,9 @@ absl::Status Channel::admit(absl::Span<const OpView> ops, const CallOptions& opt
                             Batch& batch) {
   if (world_.closed) [[unlikely]] {
     return absl::FailedPreconditionError(absl::StrCat("a call on ", roster_.describe(), ": its world is closed."));
+  }
+  if (world_.fork.in_child()) [[unlikely]] {
+    return forked_child_error("make calls in");
   }
   if (health_.failed()) [[unlikely]] {
     return show(health_.status());
@@ -205,6 +235,7 @@ absl::StatusOr<Work> Channel::start_task(std::function<absl::Status()> task) {
   const Turn turn(*this);
   if (!turn.granted()) return refuse_as_busy(false);
   if (world_.closed) return absl::FailedPreconditionError(absl::StrCat(roster_.describe(), ": its world is closed."));
+  if (world_.fork.in_child()) return forked_child_error("make calls in");
   auto work = std::make_shared<HostWork>(health_.seen());
   progress_.push([this, work, task = std::move(task)]() mutable {
     const absl::Status result = health_.failed() ? health_.status() : task();
@@ -226,9 +257,21 @@ absl::Status Channel::await_started_work(const CallOptions& options) {
                    ". Calls on one group run in issue order."))));
 }
 
+inline absl::Status Channel::record(const Batch& batch, absl::FunctionRef<absl::Status()> execute) {
+  std::optional<NvtxRange> range;
+  if (world_.marks_for_nsight) range.emplace(batch.records(), roster_);
+  recorder_.begin(batch.records());
+  absl::Status status = execute();
+  recorder_.end(!status.ok());
+  return status;
+}
+
 absl::Status Channel::execute_on_cpu(Batch& batch, absl::Duration timeout) {
   if (health_.failed()) return health_.status();
-  for (const CallRecord& record : batch.records()) recorder_.note(record);
+  return record(batch, [&] { return stage_and_run(batch, timeout); });
+}
+
+absl::Status Channel::stage_and_run(Batch& batch, absl::Duration timeout) {
   executing_.store(true, std::memory_order_relaxed);
   const absl::Cleanup done = [this] {
     executing_.store(false, std::memory_order_relaxed);
@@ -257,8 +300,7 @@ absl::Status Channel::execute_on_cpu(Batch& batch, absl::Duration timeout) {
 
 absl::Status Channel::queue_on_gpu(Batch& batch, const CallOptions& options, Work* started) {
   MESHCOMM_RETURN_IF_ERROR(await_started_work(options));
-  for (const CallRecord& record : batch.records()) recorder_.note(record);
-  MESHCOMM_RETURN_IF_ERROR(show(cuda_path_->queue(batch, options, started)));
+  MESHCOMM_RETURN_IF_ERROR(show(record(batch, [&] { return cuda_path_->queue(batch, options, started); })));
   for (const FlatOp& op : batch.flat()) traffic_.add(op);
   return absl::OkStatus();
 }
@@ -291,7 +333,9 @@ void Channel::retire() {
 void Channel::finish() {
   if (host_communicator_ && !health_.failed() && !host_communicator_->is_settled()) {
     health_.blame("close(), with a message that was sent and not yet received on " + roster_.describe());
+    executing_ = true;
     host_communicator_->finish({world_.timeout}).IgnoreError();  // A failure stays in health_.
+    executing_ = false;
   }
   if (cuda_path_) cuda_path_->finish();
 }

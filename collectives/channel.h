@@ -25,6 +25,7 @@ struct CallSource {
 class Channel : public std::enable_shared_from_this<Channel> {
  public:
   Channel(WorldState& owner, WorldContext& world, Roster roster, uint64_t id);
+  ~Channel();
 
   WorldState& owner() const { return owner_; }
   WorldContext& world() const { return world_; }
@@ -47,11 +48,13 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   // Returns `status`, noting that the user now knows of the group's failure if that is what it is.
   absl::Status show(absl::Status status) {
-    if (!status.ok()) health_.seen()->store(true);
+    if (!status.ok()) [[unlikely]]
+      note_shown(status);
     return status;
   }
 
-  bool is_executing() const { return executing_.load(std::memory_order_relaxed); }
+  // Adds the calls that are under way, for a rank that waits for this one.
+  void add_to(Activity& activity);
   Traffic traffic();
 
   // For a group with no handles left: whether it is idle and has nothing more to learn. Never waits.
@@ -73,10 +76,13 @@ class Channel : public std::enable_shared_from_this<Channel> {
   absl::Status check(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source,
                      Batch& batch) const;
   absl::Status refuse(absl::Span<const OpView> ops, const absl::Status& reason, Origin origin);
+  absl::Status record(const Batch& batch, absl::FunctionRef<absl::Status()> execute);
   absl::Status execute_on_cpu(Batch& batch, absl::Duration timeout);
+  absl::Status stage_and_run(Batch& batch, absl::Duration timeout);
   absl::Status queue_on_gpu(Batch& batch, const CallOptions& options, Work* started);
   absl::Status await_started_work(const CallOptions& options);
   absl::Status refuse_as_busy(bool has_collective);
+  [[gnu::cold]] void note_shown(const absl::Status& failure);
   void end_waits();
 
   WorldState& owner_;
@@ -84,7 +90,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   const Roster roster_;
   const uint64_t id_;
   const bool spans_hosts_;
-  FlightRecorder recorder_;
+  const bool is_observed_ = world_.trace || world_.marks_for_nsight;
+  FlightRecorder recorder_{world_.trace != nullptr};
   GroupHealth health_;
 
   std::mutex opening_;  // Orders open() and end_waits().

@@ -6,16 +6,22 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "absl/time/time.h"
 
 namespace meshcomm::internal {
 
+// A control thread answers at once, unless its process is stopped.
+inline constexpr absl::Duration kAnswerTime = absl::Seconds(2);
+
 enum class Subject : uint8_t {
-  // Notices, whose body is a status.
-  group_failed,
-  world_aborted,
+  // Notices.
+  group_failed,   // Body: a status.
+  world_aborted,  // Body: a status.
+  knock,          // The sender has been waiting for the receiver in this channel for a while.
+  write_trace,
   // Questions.
   group_status,      // Answer: a status.
-  activity,          // Answer: the rest of a sentence that starts with the rank.
+  activity,          // Answer: an Activity.
   collectives,       // Answer: the last ones, as GroupHealth::history writes them.
   sends_to_asker,    // Answer: likewise.
   recvs_from_asker,  // Answer: likewise.

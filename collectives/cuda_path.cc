@@ -226,6 +226,8 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
                          : audit_.report_timeout(marks, Goal::agreed, timeout);
   }
 
+  void note_wait(absl::Duration waited, absl::Duration timeout) override { audit_.note_wait(waited, timeout); }
+
   void patrol(bool is_stalled) override {
     audit_.patrol(is_stalled);
     // Busy before any call: it is connecting, which needs every member.

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <mutex>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 
 namespace meshcomm::internal {
@@ -10,10 +11,12 @@ namespace meshcomm::internal {
 // Keeps the first failure that it is given. Any thread may use it, and asking costs one load while all is well.
 class FirstCause {
  public:
-  // Whether `cause` is the first.
-  bool offer(const absl::Status& cause) {
+  // Whether `cause` is the first. If so, `announce` is called before any other thread can see it.
+  bool offer(
+      const absl::Status& cause, absl::FunctionRef<void()> announce = [] {}) {
     const std::scoped_lock lock(mutex_);
     if (cause.ok() || is_set()) return false;
+    announce();
     cause_ = cause;
     is_set_.store(true, std::memory_order_release);
     return true;

@@ -2,18 +2,21 @@
 
 #include <map>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "meshcomm/collectives/control_messages.h"
+#include "meshcomm/collectives/trace_writer.h"
 #include "meshcomm/core/errors.h"
 
 namespace meshcomm::internal {
 namespace {
 
-// A control thread answers at once, unless its process is stopped.
-absl::Time answer_deadline() { return absl::Now() + absl::Seconds(2); }
+constexpr char kStillThere[] = " left without making this call: it dropped the group or closed its world.";
+
+absl::Time answer_deadline() { return absl::Now() + kAnswerTime; }
 
 struct PastCall {
   std::string fingerprint, text;
@@ -39,37 +42,43 @@ bool GroupHealth::has_left(GroupRank peer) {
   return peer != roster_.rank() && !world_.control->peer_status(roster_.member(peer)).ok();
 }
 
-bool GroupHealth::adopt(const absl::Status& cause) {
-  if (!cause_.offer(cause)) return false;
-  world_.first_cause.offer(cause);
-  world_.control->note_failure();
-  world_.log.write(LogLevel::info, cause.ToString());
+// All is published before a call can return the cause, since its process may then exit, or be killed by a launcher.
+bool GroupHealth::take(const absl::Status& cause, bool tell_members) {
+  const auto publish = [&] {
+    world_.control->note_failure();
+    // One cause, an abort for instance, may strike several groups.
+    const bool is_news = world_.first_cause.offer(cause) || world_.first_cause.get() != cause;
+    if (is_news) world_.log.write(LogLevel::error, cause.ToString());
+    if (world_.trace) world_.trace->write_soon();
+    if (!tell_members) return;
+    if (world_.trace) world_.trace->alert_all_ranks();
+    const std::string notice = ControlMessage{Subject::group_failed, channel_, encode_status(cause)}.encode();
+    for (const GlobalRank member : roster_.members()) {
+      if (member != world_.control->rank()) world_.control->notify(member, notice);
+    }
+  };
+  if (!cause_.offer(cause, publish)) return false;
   end_waits_();
   world_.control->interrupt();
   return true;
 }
 
+bool GroupHealth::adopt(const absl::Status& cause) { return take(cause, false); }
+
 absl::Status GroupHealth::fail(absl::Status cause) {
-  if (adopt(cause)) {
-    const std::string notice = ControlMessage{Subject::group_failed, channel_, encode_status(cause)}.encode();
-    for (const GlobalRank member : roster_.members()) {
-      if (member != world_.control->rank()) world_.control->notify(member, notice);
-    }
-  }
+  take(cause, true);
   return status();
 }
 
 absl::Status GroupHealth::report_lost(GroupRank peer) {
   const GlobalRank member = roster_.member(peer);
+  const std::string call = current_call(peer);
   const absl::StatusOr<std::string> answer =
       world_.control->ask({member}, ControlMessage{Subject::group_status, channel_}.encode(), answer_deadline())[0];
   if (answer.ok() && !decode_status(*answer).ok()) return fail(decode_status(*answer));
   absl::Status departure = world_.control->peer_status(member);
-  if (departure.ok()) {
-    departure = absl::UnavailableError(
-        absl::StrCat(name(peer), " left without making this call: it dropped the group or closed its world."));
-  }
-  return fail(with_context(departure, current_call()));
+  if (departure.ok()) departure = absl::UnavailableError(name(peer) + kStillThere);
+  return fail(with_context(departure, call));
 }
 
 absl::Status GroupHealth::report_disagreement(GroupRank peer, Chain chain) {
@@ -96,7 +105,7 @@ absl::Status GroupHealth::report_disagreement(GroupRank peer, Chain chain) {
         collective ? "Every member must make the same calls in the same order."
                    : "A recv must match the oldest send that is waiting for it.")));
   }
-  return fail(absl::FailedPreconditionError(absl::StrCat(current_call(), ": ", name(roster_.rank()), " and ",
+  return fail(absl::FailedPreconditionError(absl::StrCat(current_call(peer), ": ", name(roster_.rank()), " and ",
                                                          name(peer), " disagree about this call or an earlier one.")));
 }
 
@@ -105,32 +114,21 @@ absl::Status GroupHealth::report_unequal_counts(GroupRank peer, int64_t sent, in
 }
 
 absl::Status GroupHealth::report_unequal_counts(GroupRank sender, GroupRank receiver, int64_t sent, int64_t expected) {
+  for (const CallRecord& record : recorder_.latest_call()) {
+    if (record.kind == OpKind::all_to_all && record.uneven) blame(describe_with_group(record, roster_));
+  }
   return fail(absl::FailedPreconditionError(absl::StrCat(current_call(), ": ", name(sender), " has ", sent,
                                                          " elements for ", name(receiver), ", which expects ", expected,
                                                          ". Its `out_rows` must match the sender's `in_rows`.")));
 }
 
 absl::Status GroupHealth::report_timeout(absl::Span<const GroupRank> awaited, absl::Duration timeout) {
-  constexpr size_t kMostShown = 8;
-  std::vector<GlobalRank> shown;
-  for (const GroupRank peer : awaited) {
-    const GlobalRank member = roster_.member(peer);
-    if (shown.size() < kMostShown && std::count(shown.begin(), shown.end(), member) == 0) shown.push_back(member);
-  }
-  const std::vector<absl::StatusOr<std::string>> answers =
-      world_.control->ask(shown, ControlMessage{Subject::activity}.encode(), answer_deadline());
-
-  std::string message =
-      absl::StrCat(current_call(), ": ", name(roster_.rank()), " waited ", absl::FormatDuration(timeout), " for");
-  for (size_t index = 0; index < shown.size(); ++index) {
-    absl::StrAppend(&message, "\n  ", world_.control->describe(shown[index]), ", which ",
-                    answers[index].value_or("does not answer: it may be stopped, or its host cut off"));
-  }
-  if (shown.size() == kMostShown && awaited.size() > kMostShown) {
-    absl::StrAppend(&message, "\n  and ", awaited.size() - kMostShown, " more");
-  }
-  absl::StrAppend(&message, "\nIf a rank is only slow, raise the timeout (MESHCOMM_TIMEOUT).");
-  return fail(absl::DeadlineExceededError(message));
+  const WaitReport report = waits_.explain(current_call(), awaited, timeout, kAnswerTime);
+  return fail(absl::DeadlineExceededError(absl::StrCat(
+      report.lines, "\n",
+      report.is_deadlock ? "Use groups in the same order on every rank, and put sends and recvs that depend on each "
+                           "other in one batch."
+                         : "If a rank is only slow, raise the timeout (MESHCOMM_TIMEOUT).")));
 }
 
 std::string GroupHealth::history(Chain chain, GroupRank peer) const {
@@ -142,10 +140,12 @@ std::string GroupHealth::history(Chain chain, GroupRank peer) const {
   return lines;
 }
 
-std::string GroupHealth::current_call() const {
-  if (blamed_.is_set()) return std::string(blamed_.get().message());
-  const std::vector<CallRecord> records = recorder_.records();
-  return absl::StrCat(records.empty() ? "set-up of " : describe(records.back(), roster_) + " on ", roster_.describe());
+std::string GroupHealth::current_call(std::optional<GroupRank> peer) const {
+  return blamed_.is_set() ? std::string(blamed_.get().message()) : waits_.call(peer);
+}
+
+bool is_loss_of_rank(const absl::Status& cause) {
+  return absl::IsUnavailable(cause) && !absl::StrContains(cause.message(), kStillThere);
 }
 
 }  // namespace meshcomm::internal

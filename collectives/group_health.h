@@ -6,8 +6,7 @@
 #include <string>
 
 #include "meshcomm/backends/communicator.h"
-#include "meshcomm/collectives/flight_recorder.h"
-#include "meshcomm/collectives/world_context.h"
+#include "meshcomm/collectives/wait_watch.h"
 
 namespace meshcomm::internal {
 
@@ -22,6 +21,8 @@ class GroupHealth final : public GroupMonitor {
   bool failed() const { return cause_.is_set(); }
   absl::Status status() const override { return cause_.get(); }
   bool has_left(GroupRank peer) override;
+  void note_wait(const Wait& wait) override { waits_.note(wait); }
+  WaitWatch& waits() { return waits_; }
 
   absl::Status fail(absl::Status cause) override;
   absl::Status report_lost(GroupRank peer) override;
@@ -40,9 +41,11 @@ class GroupHealth final : public GroupMonitor {
 
   // Answers to other members' questions.
   std::string history(Chain chain, GroupRank peer) const;
-  std::string current_call() const;  // all_reduce(float32[4], sum) on the world group (global ranks 0,1)
+  // all_reduce(float32[4], sum) on the world group (global ranks 0,1). Of a batch, the operation that is held up.
+  std::string current_call(std::optional<GroupRank> peer = {}) const;
 
  private:
+  bool take(const absl::Status& cause, bool tell_members);
   std::string name(GroupRank member) const { return world_.control->describe(roster_.member(member)); }
 
   WorldContext& world_;
@@ -50,9 +53,13 @@ class GroupHealth final : public GroupMonitor {
   const uint64_t channel_;
   const FlightRecorder& recorder_;
   const std::function<void()> end_waits_;
+  WaitWatch waits_{world_, roster_, channel_, recorder_};
   FirstCause cause_;
   FirstCause blamed_;  // Only its message.
   const std::shared_ptr<std::atomic<bool>> seen_ = std::make_shared<std::atomic<bool>>(false);
 };
+
+// Whether a group's failure comes from a rank that died or left the world.
+bool is_loss_of_rank(const absl::Status& cause);
 
 }  // namespace meshcomm::internal

@@ -156,8 +156,15 @@ absl::Status meet(Channel& channel, uint64_t fingerprint) {
 absl::StatusOr<ControlPlane::Message> receive_from(Channel& channel, GroupRank peer, const std::string& topic,
                                                    absl::Time began, absl::Duration timeout) {
   GroupHealth& health = channel.health();
-  absl::StatusOr<ControlPlane::Message> message = channel.world().control->receive(
-      channel.roster().member(peer), topic, began + timeout, [&] { return health.status(); });
+  const absl::Time entered = absl::Now();
+  absl::StatusOr<ControlPlane::Message> message;
+  for (absl::Time until = absl::InfinitePast(); until < began + timeout;) {
+    until = std::min(began + timeout, absl::Now() + absl::Milliseconds(50));
+    message =
+        channel.world().control->receive(channel.roster().member(peer), topic, until, [&] { return health.status(); });
+    if (!absl::IsDeadlineExceeded(message.status()) || health.failed()) break;
+    health.note_wait({{peer}, {}, absl::Now() - std::min(began, entered), timeout});
+  }
   if (message.ok()) return message;
   if (health.failed()) return health.status();
   if (absl::IsDeadlineExceeded(message.status())) return health.report_timeout({peer}, timeout);

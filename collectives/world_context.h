@@ -14,7 +14,9 @@
 
 namespace meshcomm::internal {
 
-// What all the groups of one world share. But for the last two fields, it is fixed once the world is made.
+class TraceWriter;
+
+// What all the groups of one world share. But for the last three fields, it is fixed once the world is made.
 struct WorldContext {
   Settings settings;
   absl::Duration timeout;
@@ -32,7 +34,11 @@ struct WorldContext {
   std::shared_ptr<shm::Arena> arena = {};
   std::vector<std::shared_ptr<shm::SharedMemory>> arenas = {};  // By global rank; null for other hosts.
 
-  FirstCause first_cause = {};  // Of any of its groups. Peers are told it when this rank leaves.
+  std::shared_ptr<TraceWriter> trace = {};  // With MESHCOMM_TRACE.
+  bool marks_for_nsight = false;
+
+  FirstCause first_cause = {};                 // Of any of its groups. Peers are told it when this rank leaves.
+  std::atomic<bool> was_shown_a_loss = false;  // A call has told the program that a rank died or left.
   std::atomic<bool> closed = false;
 
   // CPU memory that the other ranks on this host can reach.

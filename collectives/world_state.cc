@@ -1,14 +1,20 @@
 #include "meshcomm/collectives/world_state.h"
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "meshcomm/collectives/control_messages.h"
+#include "meshcomm/collectives/nvtx_range.h"
 #include "meshcomm/collectives/set_up.h"
+#include "meshcomm/collectives/trace_writer.h"
 #include "meshcomm/core/cuda/device_choice.h"
 #include "meshcomm/core/errors.h"
 
 namespace meshcomm::internal {
 namespace {
+
+// How long a program that was told of a loss has to make another call.
+constexpr std::chrono::milliseconds kStrandedAfter(300);
+constexpr char kStranded[] = " has made no call since a failure: ";
 
 void add(Traffic& total, const Traffic& more) {
   total.bytes_sent += more.bytes_sent;
@@ -19,12 +25,18 @@ void add(Traffic& total, const Traffic& more) {
 
 }  // namespace
 
+absl::Status forked_child_error(const char* action) {
+  return absl::FailedPreconditionError(absl::StrCat("a forked child cannot ", action, " its parent's world."));
+}
+
 WorldState::WorldState(std::unique_ptr<ControlPlane> control, const Settings& settings)
     : context_{.settings = settings,
                .timeout = settings.timeout,
                .log = Log(control->rank(), settings.log_level),
                .control = std::move(control)} {
   survey_hosts(context_);
+  if (!settings.trace_directory.empty()) context_.trace = std::make_shared<TraceWriter>(context_);
+  context_.marks_for_nsight = NvtxRange::is_wanted();
 }
 
 absl::StatusOr<std::shared_ptr<WorldState>> WorldState::create(std::unique_ptr<ControlPlane> control,
@@ -45,16 +57,15 @@ absl::StatusOr<std::shared_ptr<WorldState>> WorldState::create(std::unique_ptr<C
 
   WorldState* const self = state.get();  // The handlers end in its destructor.
   world.control->start(
-      {[self](GlobalRank, const std::string& notice) { self->on_notice(notice); },
+      {[self](GlobalRank from, const std::string& notice) { self->on_notice(from, notice); },
        [self](GlobalRank from, const std::string& question) { return self->on_question(from, question); },
        [](GlobalRank) {}});
 
   Channel& everyone = *state->everyone_;
   const absl::StatusOr<Device> device = choose_device(options.device, world.settings, world.local_rank,
                                                       static_cast<int>(world.local_ranks.size()), world.log);
-  if (!device.ok()) {
-    return everyone.show(
-        everyone.health().fail(with_context(device.status(), world.control->describe(world.control->rank()))));
+  if (const absl::Status status = device.ok() && world.trace ? world.trace->prepare() : device.status(); !status.ok()) {
+    return everyone.show(everyone.health().fail(with_context(status, world.control->describe(world.control->rank()))));
   }
   world.device = *device;
   MESHCOMM_RETURN_IF_ERROR(everyone.show(share_arenas(everyone)));
@@ -65,11 +76,11 @@ absl::StatusOr<std::shared_ptr<WorldState>> WorldState::create(std::unique_ptr<C
   return state;
 }
 
-WorldState::~WorldState() {
-  if (const absl::Status status = close(); !status.ok()) context_.log.write(LogLevel::error, status.ToString());
-}
+// A failure was logged when it struck.
+WorldState::~WorldState() { close().IgnoreError(); }
 
 absl::StatusOr<Channel*> WorldState::add_channel(std::vector<GlobalRank> members, std::string name) {
+  if (context_.fork.in_child()) return forked_child_error("make a group in");
   MESHCOMM_ASSIGN_OR_RETURN(Roster roster, Roster::create(std::move(members), context_.control->rank(),
                                                           static_cast<int>(context_.hosts.size()), std::move(name)));
   // A sum ignores the order, so that members who disagree about it still meet and are told.
@@ -81,6 +92,7 @@ absl::StatusOr<Channel*> WorldState::add_channel(std::vector<GlobalRank> members
     return absl::FailedPreconditionError(absl::StrCat("making ", roster.describe(), ": the world is closed."));
   }
   MESHCOMM_RETURN_IF_ERROR(aborted_);
+  ++other_calls_;
   const uint64_t id = mix(set, groups_made_[set]++);
   return (channels_[id] = std::make_shared<Channel>(*this, context_, std::move(roster), id)).get();
 }
@@ -108,6 +120,7 @@ void WorldState::drop(Channel* channel) {
     if (!dropped->try_retire()) return false;
     keep_failure(*dropped);
     add(traffic_of_dropped_, dropped->traffic());
+    other_calls_ += dropped->recorder().count();
     finished.push_back(std::move(channels_.extract(dropped->id()).mapped()));
     return true;
   });
@@ -136,6 +149,7 @@ void WorldState::fail_all(const absl::Status& cause) {
 }
 
 void WorldState::abort(const absl::Status& cause) {
+  if (context_.fork.in_child()) return;
   if (context_.closed) return fail_all(cause);
   ControlPlane& control = *context_.control;
   control.note_failure();
@@ -149,7 +163,7 @@ void WorldState::abort(const absl::Status& cause) {
 }
 
 absl::Status WorldState::close() {
-  if (context_.fork.in_child()) return absl::FailedPreconditionError("a forked child cannot close its parent's world.");
+  if (context_.fork.in_child()) return forked_child_error("close");
   absl::Status unseen;
   std::call_once(closing_, [&] {
     {
@@ -164,6 +178,10 @@ absl::Status WorldState::close() {
         if (CudaPath* const path = channel->cuda_path()) (path->*step)();
       }
     }
+    if (context_.trace) {
+      context_.trace->write_soon();
+      context_.trace->flush();
+    }
     context_.control->leave(context_.first_cause.get());
 
     const std::scoped_lock lock(mutex_);
@@ -177,10 +195,43 @@ absl::Status WorldState::close() {
   return unseen;
 }
 
-void WorldState::on_notice(const std::string& bytes) {
+uint64_t WorldState::calls_made() const {
+  uint64_t calls = other_calls_;
+  for (const auto& entry : channels_) calls += entry.second->recorder().count();
+  return calls;
+}
+
+void WorldState::note_failed_call(const absl::Status& failure) {
+  if (context_.trace) context_.trace->flush();
+  if (!is_loss_of_rank(failure)) return;
+  context_.was_shown_a_loss = true;
+  // The first rank in a chain of waits has had its time, and the others' must not add up.
+  const bool is_relayed = absl::StrContains(failure.message(), kStranded);
+  const std::string self = context_.control->describe(context_.control->rank());
+  const std::scoped_lock lock(mutex_);
+  if (stranding_ && stranding_->calls == calls_made()) return;
+  stranding_ = {is_relayed ? failure : absl::UnavailableError(absl::StrCat(self, kStranded, failure.message())),
+                calls_made(),
+                std::chrono::steady_clock::now() + (is_relayed ? std::chrono::milliseconds(0) : kStrandedAfter)};
+}
+
+void WorldState::answer_knock(GlobalRank from, uint64_t channel) {
+  if (!stranding_ || stranding_->calls != calls_made() || std::chrono::steady_clock::now() < stranding_->from) return;
+  const auto found = channels_.find(channel);
+  if (found == channels_.end()) {
+    return context_.control->notify(
+        from, ControlMessage{Subject::group_failed, channel, encode_status(stranding_->cause)}.encode());
+  }
+  GroupHealth& health = found->second->health();
+  if (health.fail(stranding_->cause) == stranding_->cause) health.seen()->store(true);
+}
+
+void WorldState::on_notice(GlobalRank from, const std::string& bytes) {
   const ControlMessage notice = ControlMessage::decode(bytes);
   if (notice.subject == Subject::world_aborted) return fail_all(decode_status(notice.body));
+  if (notice.subject == Subject::write_trace) return context_.trace ? context_.trace->write_soon() : void();
   const std::scoped_lock lock(mutex_);
+  if (notice.subject == Subject::knock) return answer_knock(from, notice.channel);
   if (const auto found = channels_.find(notice.channel); found != channels_.end()) {
     found->second->health().adopt(decode_status(notice.body));
   }
@@ -190,13 +241,9 @@ std::string WorldState::on_question(GlobalRank from, const std::string& bytes) {
   const ControlMessage question = ControlMessage::decode(bytes);
   const std::scoped_lock lock(mutex_);
   if (question.subject == Subject::activity) {
-    std::vector<std::string> calls;
-    for (const auto& entry : channels_) {
-      CudaPath* const path = entry.second->cuda_path();
-      if (entry.second->is_executing()) calls.push_back(entry.second->health().current_call());
-      if (std::string call = path ? path->activity() : ""; !call.empty()) calls.push_back(std::move(call));
-    }
-    return calls.empty() ? "is not in any call" : absl::StrCat("is in ", absl::StrJoin(calls, " and in "));
+    Activity activity{.failure = std::string(context_.first_cause.get().message())};
+    for (const auto& entry : channels_) entry.second->add_to(activity);
+    return activity.encode();
   }
   const auto found = channels_.find(question.channel);
   if (question.subject == Subject::group_status) {

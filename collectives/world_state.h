@@ -29,11 +29,21 @@ class WorldState : public std::enable_shared_from_this<WorldState> {
   Traffic traffic();
   void abort(const absl::Status& cause);
   absl::Status close();
+  // A call, blocking or started, is about to end with a group's failure. It may wait for the trace to be written.
+  void note_failed_call(const absl::Status& failure);
 
  private:
   struct Failure {
     absl::Status cause;
     std::shared_ptr<std::atomic<bool>> seen;
+  };
+
+  // A call has ended with the loss of a rank. If the program makes no further call, those who wait for this rank are
+  // in truth waiting for the lost one, so their knocks are answered with the same cause.
+  struct Stranding {
+    absl::Status cause;
+    uint64_t calls;  // What calls_made() was.
+    std::chrono::steady_clock::time_point from;
   };
 
   absl::StatusOr<Channel*> add_channel(std::vector<GlobalRank> members, std::string name);
@@ -42,7 +52,9 @@ class WorldState : public std::enable_shared_from_this<WorldState> {
   void keep_failure(Channel& channel);  // Under mutex_.
   void fail_all(const absl::Status& cause);
 
-  void on_notice(const std::string& bytes);
+  uint64_t calls_made() const;  // Under mutex_. It rises with each operation and each new group.
+  void answer_knock(GlobalRank from, uint64_t channel);  // Under mutex_.
+  void on_notice(GlobalRank from, const std::string& bytes);
   std::string on_question(GlobalRank from, const std::string& bytes);
 
   WorldContext context_;
@@ -56,8 +68,13 @@ class WorldState : public std::enable_shared_from_this<WorldState> {
   absl::Status aborted_;
   std::vector<Failure> failures_;  // Of channels that are gone or closed.
   Traffic traffic_of_dropped_;
+  uint64_t other_calls_ = 0;  // Groups made, and the operations of those that are gone.
+  std::optional<Stranding> stranding_;
 
   std::once_flag closing_;
 };
+
+// "a forked child cannot `action` its parent's world."
+[[gnu::cold]] absl::Status forked_child_error(const char* action);
 
 }  // namespace meshcomm::internal

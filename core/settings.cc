@@ -66,6 +66,7 @@ absl::StatusOr<Settings> Settings::from_env() {
                                                    {"error", LogLevel::error},
                                                    {"off", LogLevel::off}},
                                                   settings.log_level));
+  settings.trace_directory = read_variable("MESHCOMM_TRACE").value_or("");
   settings.host_id = read_variable("MESHCOMM_HOST_ID").value_or("");
   settings.token = read_variable("MESHCOMM_TOKEN").value_or("");
   return settings;

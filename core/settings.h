@@ -21,6 +21,8 @@ struct Settings {
   bool strict_checks = false;
   // MESHCOMM_LOG: debug, info, warning, error or off.
   LogLevel log_level = LogLevel::warning;
+  // MESHCOMM_TRACE: the directory in which each rank writes its last calls. Unset: it writes none.
+  std::string trace_directory;
   // MESHCOMM_HOST_ID: ranks with different values count as different hosts.
   std::string host_id;
   // MESHCOMM_TOKEN: only peers that have the same value may join.

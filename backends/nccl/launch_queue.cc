@@ -11,6 +11,7 @@ using Clock = std::chrono::steady_clock;
 
 // Callers never wake the watchdog, which would cost each call a system call.
 constexpr std::chrono::milliseconds kBusyTick(2), kIdleTick(20), kPatrolInterval(100);
+constexpr absl::Duration kLongWait = absl::Milliseconds(100);
 // Time for an abort to stop a launch that NCCL is still making. NCCL gives no sign of that.
 constexpr std::chrono::milliseconds kLaunchStopTime(500);
 // CUDA's queue holds about a thousand entries, and a call makes several: its kernels, event records and waits.
@@ -91,8 +92,10 @@ LaunchQueue::Turn::~Turn() { client_.is_issuing = false; }
 
 absl::Status LaunchQueue::Turn::await(ncclResult_t result, const char* action) {
   for (cuda::Backoff backoff; result == ncclInProgress;) {
+    const bool is_oldest = queue_.in_flight_.empty();
     lock_.unlock();
     backoff.pause();
+    if (is_oldest && backoff.waited() > kLongWait) client_.supervisor.note_wait(backoff.waited(), timeout_);
     if (backoff.waited() > timeout_) client_.supervisor.report_timeout(timeout_).IgnoreError();
     lock_.lock();
     MESHCOMM_RETURN_IF_ERROR(client_.supervisor.status());
@@ -155,10 +158,8 @@ void LaunchQueue::patrol(std::unique_lock<std::mutex>& lock) {
   note_finished_launches();
   poll_async_errors();
   const std::vector<Client*> clients = clients_;
-  std::optional<Launch> overdue;
-  if (oldest_since_ && absl::FromChrono(Clock::now() - *oldest_since_) > in_flight_.front().timeout) {
-    overdue = in_flight_.front();
-  }
+  const Launch oldest = oldest_since_ ? in_flight_.front() : Launch();
+  const absl::Duration waited = oldest_since_ ? absl::FromChrono(Clock::now() - *oldest_since_) : absl::ZeroDuration();
   lock.unlock();
 
   for (Client* const client : clients) {
@@ -167,8 +168,12 @@ void LaunchQueue::patrol(std::unique_lock<std::mutex>& lock) {
     const bool was_busy = std::exchange(client->was_busy_at_last_patrol, is_busy);
     if (client->supervisor.status().ok()) client->supervisor.patrol(is_busy && was_busy && has_not_moved);
   }
-  if (overdue && overdue->client->supervisor.status().ok()) {
-    overdue->client->supervisor.report_timeout(overdue->timeout).IgnoreError();
+  if (oldest.client != nullptr && oldest.client->supervisor.status().ok()) {
+    if (waited > oldest.timeout) {
+      oldest.client->supervisor.report_timeout(oldest.timeout).IgnoreError();
+    } else if (waited > kLongWait) {
+      oldest.client->supervisor.note_wait(waited, oldest.timeout);
+    }
   }
   lock.lock();
 }

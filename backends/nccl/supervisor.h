@@ -21,6 +21,9 @@ class Supervisor {
   virtual absl::Status adopt_cause(const absl::Status& cause) = 0;   // Another group's; it never waits.
   virtual absl::Status report_timeout(absl::Duration timeout) = 0;
 
+  // Several times a second, while this member's launch is the one that its GPU or its host is waiting in.
+  virtual void note_wait(absl::Duration waited, absl::Duration timeout) = 0;
+
   // Looks for peers that have gone or that disagree, and reports them. The watchdog calls it several times a second.
   // `is_stalled` says that this member has been waiting for its peers since the last time.
   virtual void patrol(bool is_stalled) = 0;

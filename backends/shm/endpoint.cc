@@ -33,7 +33,9 @@ Endpoint::Endpoint(Membership membership, GroupMonitor& monitor)
       spins_(membership_.crowded ? 0 : kSpins),
       ports_(reinterpret_cast<Port*>(membership_.segment->data())),
       lanes_(reinterpret_cast<Lane*>(ports_ + size_)) {
-  awaited_.reserve(2 * size_);  // So that no wait allocates.
+  // So that no wait allocates.
+  awaited_.reserve(2 * size_);
+  held_up_.reserve(2 * size_);
 }
 
 std::optional<int> Endpoint::find_disagreement() const {
@@ -62,13 +64,14 @@ absl::Status Endpoint::await_in_collective(int peer, absl::FunctionRef<bool()> r
       }
     }
     if (awaited.empty()) awaited.emplace_back(peer);
+    note_held_up(own_port().fingerprints[(calls_ - 1) % kRememberedCalls].load(std::memory_order_relaxed));
   };
   return yield_then_sleep(token_of(peer), list_awaited, ready);
 }
 
 absl::Status Endpoint::yield_then_sleep(uint32_t token, ListAwaited list_awaited, absl::FunctionRef<bool()> ready) {
   const absl::Duration began = steady_now();
-  if (!deadline_) deadline_ = began + call_->timeout;
+  if (!began_) began_ = began;
   do {
     sched_yield();
     if (ready()) return absl::OkStatus();
@@ -80,15 +83,21 @@ absl::Status Endpoint::yield_then_sleep(uint32_t token, ListAwaited list_awaited
     if (asleep_for.exchange(token) == 0) nap = kFirstNap;
     MESHCOMM_ASSIGN_OR_RETURN(const bool is_ready, diagnose(list_awaited, ready));
     if (is_ready) return absl::OkStatus();
-    const timespec limit = absl::ToTimespec(std::clamp(*deadline_ - steady_now(), absl::ZeroDuration(), nap));
+    const timespec limit =
+        absl::ToTimespec(std::clamp(*began_ + call_->timeout - steady_now(), absl::ZeroDuration(), nap));
     syscall(SYS_futex, &asleep_for, FUTEX_WAIT, token, &limit, nullptr, 0);
     if (ready()) return absl::OkStatus();
   }
 }
 
 absl::StatusOr<bool> Endpoint::diagnose(ListAwaited list_awaited, absl::FunctionRef<bool()> ready) {
-  awaited_.clear();
-  list_awaited(awaited_);
+  const auto list_again = [&] {
+    awaited_.clear();
+    held_up_.clear();
+    list_awaited(awaited_);
+  };
+  list_again();
+  monitor_.note_wait({awaited_, held_up_, steady_now() - *began_, call_->timeout});
   // A peer that is gone may have done its part first. So look for it before looking at what it did.
   const auto lost = std::find_if(awaited_.begin(), awaited_.end(), [&](GroupRank peer) {
     const Port& theirs = port(peer.value());
@@ -102,11 +111,10 @@ absl::StatusOr<bool> Endpoint::diagnose(ListAwaited list_awaited, absl::Function
   if (lost != awaited_.end()) {
     const GroupRank peer = *lost;
     // It may have arrived, and gone, since the list was made.
-    awaited_.clear();
-    list_awaited(awaited_);
+    list_again();
     if (std::count(awaited_.begin(), awaited_.end(), peer) > 0) return monitor_.report_lost(peer);
   }
-  if (steady_now() >= *deadline_) return monitor_.report_timeout(awaited_, call_->timeout);
+  if (steady_now() >= *began_ + call_->timeout) return monitor_.report_timeout(awaited_, call_->timeout);
   return false;
 }
 

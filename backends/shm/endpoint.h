@@ -41,7 +41,7 @@ class Endpoint {
   // `call` outlives the waits that follow.
   void begin_call(const CallContext& call) {
     call_ = &call;
-    deadline_.reset();
+    began_.reset();
   }
 
   void enter_collective(uint64_t fingerprint) {
@@ -64,6 +64,9 @@ class Endpoint {
   absl::Status await_any(ListAwaited list_awaited, Ready ready) {
     return spin_until(ready) ? absl::OkStatus() : yield_then_sleep(kAnyone, list_awaited, ready);
   }
+
+  // For `list_awaited` to say which operation it is that waits.
+  void note_held_up(uint64_t fingerprint) { held_up_.push_back(fingerprint); }
 
   // To be called after a store that `peer` may be waiting for.
   void wake(int peer) const {
@@ -108,8 +111,9 @@ class Endpoint {
   Lane* const lanes_;
   uint64_t calls_ = 0;
   const CallContext* call_ = nullptr;
-  std::optional<absl::Duration> deadline_;  // On the steady clock. Set by the call's first slow wait.
+  std::optional<absl::Duration> began_;  // On the steady clock: the start of the call's first slow wait.
   std::vector<GroupRank> awaited_;
+  std::vector<uint64_t> held_up_;
 };
 
 }  // namespace meshcomm::internal::shm

@@ -42,7 +42,10 @@ absl::Status PointToPoint::run(absl::Span<const FlatOp> batch) {
   streaming_ = outgrows_cache(2 * total_bytes);
 
   const auto list_awaited = [&](std::vector<GroupRank>& awaited) {
-    for (const int index : active_) awaited.emplace_back(messages_[index].peer);
+    for (const int index : active_) {
+      awaited.emplace_back(messages_[index].peer);
+      endpoint_.note_held_up(messages_[index].op->fingerprint);
+    }
   };
   while (!active_.empty()) {
     MESHCOMM_RETURN_IF_ERROR(endpoint_.await_any(list_awaited, [&] { return advance_all(); }));
