@@ -2,6 +2,8 @@ meshcomm_sources(
   PUBLIC_HEADERS dtensor.h layout.h placement.h plan.h state_dict.h transfer.h
   SOURCES
     box_index.cc
+    broadcast_state.cc
+    bundles.cc
     cut.cc
     directory.cc
     dtensor.cc

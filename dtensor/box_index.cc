@@ -34,6 +34,19 @@ void split_from(const Extent& block, size_t dim, int64_t limit, std::vector<Exte
   }
 }
 
+void add_elements(const Extent& block, size_t dim, int64_t begin, int64_t end, std::vector<Extent>& parts) {
+  if (end - begin == block.numel()) return parts.push_back(block);
+  const int64_t row_numel = block.numel() / block.size[dim];
+  while (begin < end) {
+    const int64_t row = begin / row_numel;
+    const int64_t rows = begin % row_numel == 0 ? std::max<int64_t>((end - begin) / row_numel, 1) : 1;
+    const int64_t stop = std::min(end, (row + rows) * row_numel);
+    add_elements(with_range(block, dim, block.offset[dim] + row, block.offset[dim] + row + rows), dim + 1,
+                 begin - row * row_numel, stop - row * row_numel, parts);
+    begin = stop;
+  }
+}
+
 struct Boundary {
   size_t dim;
   int64_t at;
@@ -103,6 +116,12 @@ Cover cover(const Extent& block, absl::Span<const Extent> cells) {
 std::vector<Extent> split(const Extent& block, int64_t limit) {
   std::vector<Extent> parts;
   split_from(block, 0, limit, parts);
+  return parts;
+}
+
+std::vector<Extent> elements_of(const Extent& block, int64_t begin, int64_t end) {
+  std::vector<Extent> parts;
+  if (begin < end) add_elements(block, 0, begin, end, parts);
   return parts;
 }
 

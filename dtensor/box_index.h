@@ -36,6 +36,9 @@ Cover cover(const Extent& block, absl::Span<const Extent> cells);
 // Cuts `block` along its outer dims into parts of at most `limit` elements, in row-major order.
 std::vector<Extent> split(const Extent& block, int64_t limit);
 
+// The elements of `block` from `begin` to `end`, counted row-major, as a few blocks in that order.
+std::vector<Extent> elements_of(const Extent& block, int64_t begin, int64_t end);
+
 // Answers by look-up what Tiling::cells_in answers by arithmetic, for cells that no placement describes.
 class BoxIndex {
  public:

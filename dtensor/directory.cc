@@ -81,14 +81,9 @@ class Directory {
       listing.claims.push_back(std::move(claim));
     }
     const std::string tied_to = decoder.text();
-    const uint64_t layout = decoder.number(UINT64_MAX);
-    const uint64_t term = decoder.number();
-    std::vector<Fold> folds(decoder.number(kMaxDims));
-    size_t terms = 1;
-    for (Fold& fold : folds) {
-      fold = {static_cast<int>(decoder.number()), static_cast<ReduceOp>(decoder.number())};
-      terms *= fold.count;
-    }
+    const auto [folds, term, layout] = decode_term(decoder);
+    int terms = 1;
+    for (const Fold& fold : folds) terms *= fold.count;
     const uint64_t pieces = decoder.number();
     if (pieces > 0) listing.ties.insert(tied_to);
     for (uint64_t left = pieces; left > 0 && term < terms && decoder.ok(); --left) {
@@ -219,6 +214,18 @@ Shape decode_shape(Decoder& decoder) {
   return shape;
 }
 
+void encode_term(Encoder& encoder, const Term& term) {
+  encoder.number(term.folds.size());
+  for (const Fold& fold : term.folds) encoder.number(fold.count).number(static_cast<uint64_t>(fold.op));
+  encoder.number(term.index).number(term.layout);
+}
+
+Term decode_term(Decoder& decoder) {
+  std::vector<Fold> folds(decoder.number(kMaxDims));
+  for (Fold& fold : folds) fold = {static_cast<int>(decoder.number()), static_cast<ReduceOp>(decoder.number())};
+  return {std::move(folds), static_cast<int>(decoder.number()), decoder.number(UINT64_MAX)};
+}
+
 std::string list_holdings(const Inventory& inventory) {
   Encoder listing;
   listing.number(inventory.targets.empty() ? 0 : 1);
@@ -227,8 +234,7 @@ std::string list_holdings(const Inventory& inventory) {
     Encoder body;
     encode_shape(body, entry.shape);
     body.number(static_cast<uint64_t>(entry.dtype)).text(entry.tied_to);
-    body.number(entry.term.layout).number(entry.term.index).number(entry.term.folds.size());
-    for (const Fold& fold : entry.term.folds) body.number(fold.count).number(static_cast<uint64_t>(fold.op));
+    encode_term(body, entry.term);
     body.number(entry.pieces.size());
     for (const int piece : entry.pieces) {
       body.number(piece);

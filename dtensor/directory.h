@@ -45,5 +45,7 @@ absl::StatusOr<Shopping> find_sources(const ProcessGroup& group, const Inventory
 
 void encode_shape(Encoder& encoder, Dims shape);
 Shape decode_shape(Decoder& decoder);
+void encode_term(Encoder& encoder, const Term& term);
+Term decode_term(Decoder& decoder);
 
 }  // namespace meshcomm::internal

@@ -22,20 +22,6 @@ PieceKey key_of(const Piece& piece) {
   return {piece.tensor.data(), piece.tensor.dtype(), piece.tensor.shape(), piece.tensor.strides(), piece.offset};
 }
 
-absl::Status check_piece(const Piece& piece, const Pieces& whole) {
-  if (TensorAccess::state(piece.tensor) == nullptr) return empty_handle_error("Tensor");
-  const Shape& size = piece.tensor.shape();
-  bool fits = piece.tensor.dtype() == whole.dtype && size.size() == whole.shape.size() &&
-              piece.offset.size() == whole.shape.size();
-  for (size_t dim = 0; fits && dim < size.size(); ++dim) {
-    fits = piece.offset[dim] >= 0 && piece.offset[dim] <= whole.shape[dim] - size[dim];
-  }
-  if (fits) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat("the piece ", to_string(piece.tensor), " at offset ",
-                                                 to_string(piece.offset), " does not fit in ", to_string(whole.dtype),
-                                                 to_string(whole.shape), "."));
-}
-
 // Whether the elements that two pieces of one tensor have in common lie at the same addresses.
 bool coincide(const Piece& a, const Piece& b) {
   if (a.tensor.dtype() != b.tensor.dtype() || a.tensor.strides() != b.tensor.strides()) return false;
@@ -200,6 +186,20 @@ class Stocktaker {
 };
 
 }  // namespace
+
+absl::Status check_piece(const Piece& piece, const Pieces& whole) {
+  if (TensorAccess::state(piece.tensor) == nullptr) return empty_handle_error("Tensor");
+  const Shape& size = piece.tensor.shape();
+  bool fits = piece.tensor.dtype() == whole.dtype && size.size() == whole.shape.size() &&
+              piece.offset.size() == whole.shape.size();
+  for (size_t dim = 0; fits && dim < size.size(); ++dim) {
+    fits = piece.offset[dim] >= 0 && piece.offset[dim] <= whole.shape[dim] - size[dim];
+  }
+  if (fits) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("the piece ", to_string(piece.tensor), " at offset ",
+                                                 to_string(piece.offset), " does not fit in ", to_string(whole.dtype),
+                                                 to_string(whole.shape), "."));
+}
 
 absl::StatusOr<Inventory> Inventory::take(const World& world, const StateDict& from, const StateDict& to) {
   return Stocktaker(world).take(from, to);

@@ -32,8 +32,8 @@ std::vector<std::vector<int>> group_into_messages(const std::vector<Request>& re
 
 class Builder {
  public:
-  Builder(Device device, int self, const Inventory& inventory)
-      : self_(self), inventory_(inventory), pipeline_{device} {}
+  Builder(Device device, const Inventory& inventory, int self = 0, int members = 1)
+      : self_(self), members_(members), inventory_(inventory), pipeline_{device} {}
 
   void add_sends(int member, const std::vector<Request>& requests) {
     for (const std::vector<int>& indices : group_into_messages(requests)) {
@@ -75,6 +75,21 @@ class Builder {
     }
   }
 
+  void add_bundle(const Bundle& bundle) {
+    const auto by_step = [&](const std::vector<Lane>& lanes) {
+      std::vector<Flow> flows(bundle.steps);
+      for (const Lane& lane : lanes) {
+        for (auto flow = flows.begin(); const Lane& share : divide(lane, bundle.steps)) (flow++)->append(share);
+      }
+      return flows;
+    };
+    std::vector<Flow> in = by_step(bundle.in), out = by_step(bundle.out);
+    for (int64_t step = 0; step < bundle.steps; ++step)
+      add_collective(bundle.kind, std::move(in[step]), std::move(out[step]));
+  }
+
+  int64_t first_scratch() const { return scratch_[0].used(); }
+
   void add_local_work(const Shopping& shopping) {
     for (const Fetch& fetch : shopping.fetches) {
       if (!is_local_copy(fetch, inventory_, self_)) continue;
@@ -107,13 +122,12 @@ class Builder {
     for (const auto& blank : inventory_.blanks) pipeline_.tensors.push_back(blank.first);
     for (const Tensor& tensor : pipeline_.tensors) pipeline_.buffers.push_back(TensorAccess::state(tensor)->data);
     for (const Message& message : messages_) {
-      const TensorState& storage = *TensorAccess::state(pipeline_.tensors[message.place.buffer]);
-      MESHCOMM_ASSIGN_OR_RETURN(const Tensor tensor, Tensor::view(storage.data + message.place.offset, {message.count},
-                                                                  message.dtype, storage.device, {}, storage.owner));
+      const Tensor tensor = view(message.place, message.count, message.dtype);
       const GroupRank peer(message.member);
       std::vector<Op>& batch = round(message.round).batch;
       message.is_send ? batch.emplace_back(op::Send{tensor, peer}) : batch.emplace_back(op::Recv{tensor, peer});
     }
+    for (const Step& step : steps_) round(step.round).batch.push_back(operation(step));
     return std::move(pipeline_);
   }
 
@@ -125,6 +139,94 @@ class Builder {
     int64_t count;
     DType dtype;
   };
+
+  // The input or the output of a collective.
+  struct Flow {
+    void append(const Lane& lane) {
+      blocks.insert(blocks.end(), lane.begin(), lane.end());
+      count += rows.emplace_back(numel_of(lane));
+    }
+
+    Lane blocks;
+    op::Rows rows;
+    int64_t count = 0;
+    Place place;
+  };
+
+  struct Step {
+    int round;
+    Bundle::Kind kind;
+    Flow in, out;
+  };
+
+  Tensor view(Place place, int64_t count, DType dtype) const {
+    const TensorState& storage = *TensorAccess::state(pipeline_.tensors[place.buffer]);
+    // It is part of a valid tensor.
+    return *Tensor::view(storage.data + place.offset, {count}, dtype, storage.device, {}, storage.owner);
+  }
+
+  Op operation(const Step& step) const {
+    const Tensor in = view(step.in.place, step.in.count, step.kind.travelling);
+    const Tensor out = view(step.out.place, step.out.count, step.kind.travelling);
+    switch (step.kind.pattern) {
+      case Pattern::all_gather:
+        return op::AllGather{in, out, step.out.rows};
+      case Pattern::all_to_all:
+        return op::AllToAll{in, out, step.in.rows, step.out.rows};
+      case Pattern::reduce_scatter:
+        return op::ReduceScatter{in, out, step.kind.op, step.in.rows};
+      case Pattern::all_reduce:
+        return op::AllReduce{in, out, step.kind.op};
+      default:
+        return op::Broadcast{step.kind.root == self_ ? in : out, GroupRank(step.kind.root)};
+    }
+  }
+
+  int64_t bytes_received(const Bundle::Kind& kind, const Flow& out) const {
+    const int64_t bytes = out.count * size_of(kind.travelling);
+    if (kind.pattern == Pattern::reduce_scatter) return (members_ - 1) * bytes;
+    if (kind.pattern == Pattern::all_reduce) return 2 * bytes * (members_ - 1) / members_;
+    return kind.pattern == Pattern::broadcast ? bytes : bytes - out.rows[self_] * size_of(kind.travelling);
+  }
+
+  // Where the blocks lie, if they follow each other with no gaps.
+  std::optional<Place> flat_place(const Lane& blocks) const {
+    std::optional<Place> first, next;
+    for (const auto& [piece, block] : blocks) {
+      const std::optional<Place> place = array(piece).flat(region(piece, block));
+      if (!place || (next && place != next)) return std::nullopt;
+      if (!first) first = place;
+      next = *place + block.numel() * size_of(array(piece).dtype);
+    }
+    return first;
+  }
+
+  void add_collective(const Bundle::Kind& kind, Flow in, Flow out) {
+    const int number = static_cast<int>(pipeline_.rounds.size());
+    Pipeline::Round& programs = round(number);
+    const std::optional<Place> target = flat_place(out.blocks);
+    // A target may contain its source, but an all_to_all is never in place.
+    const std::optional<Place> source =
+        kind.pattern == Pattern::all_to_all && target ? std::nullopt : flat_place(in.blocks);
+
+    Place values = source ? *source : take(number, in.count * size_of(kind.source));
+    for (Place next = values; const auto& [piece, block] : source ? Lane() : in.blocks) {
+      programs.pack.pack(std::exchange(next, next + block.numel() * size_of(kind.source)), array(piece),
+                         region(piece, block));
+    }
+    in.place = kind.travelling == kind.source ? values : take(number, in.count * size_of(kind.travelling));
+    if (in.place != values) programs.pack.cast(in.place, kind.travelling, values, kind.source, in.count);
+
+    values = target ? *target : take(number, out.count * size_of(kind.target));
+    out.place = kind.travelling == kind.target ? values : take(number, out.count * size_of(kind.travelling));
+    if (out.place != values) programs.unpack.cast(values, kind.target, out.place, kind.travelling, out.count);
+    for (const auto& [piece, block] : target ? Lane() : out.blocks) {
+      programs.unpack.unpack(array(piece), region(piece, block),
+                             std::exchange(values, values + block.numel() * size_of(kind.target)));
+    }
+    pipeline_.bytes_received += bytes_received(kind, out);
+    steps_.push_back({number, kind, std::move(in), std::move(out)});
+  }
 
   Pipeline::Round& round(int number) {
     while (std::ssize(pipeline_.rounds) <= number) {
@@ -210,22 +312,31 @@ class Builder {
     if (values != flat) program.unpack(to, part, values);
   }
 
-  const int self_;
+  const int self_, members_;
   const Inventory& inventory_;
   Pipeline pipeline_;
   std::vector<ScratchSpace> scratch_;  // For each round.
   std::vector<Message> messages_;
+  std::vector<Step> steps_;
 };
 
 }  // namespace
 
-absl::StatusOr<Pipeline> Pipeline::build(const World& world, Device device, int self, const Inventory& inventory,
-                                         const Shopping& shopping, const Schedule& schedule, const Requests& asked) {
-  Builder builder(device, self, inventory);
+absl::StatusOr<Pipeline> Pipeline::build(const ProcessGroup& group, Device device, const Inventory& inventory,
+                                         const Shopping& shopping, const Schedule& schedule, const Requests& asked,
+                                         const std::vector<Bundle>& bundles) {
+  Builder builder(device, inventory, group.rank().value(), group.size());
   for (const auto& [member, requests] : asked) builder.add_sends(member, requests);
   builder.add_receives(schedule);
+  for (const Bundle& bundle : bundles) builder.add_bundle(bundle);
   builder.add_local_work(shopping);
-  return std::move(builder).bind(world);
+  return std::move(builder).bind(GroupAccess::world_of(group));
+}
+
+int64_t Pipeline::scratch_for(const Bundle& bundle, Device device, const Inventory& inventory) {
+  Builder builder(device, inventory);
+  builder.add_bundle(bundle);
+  return builder.first_scratch();
 }
 
 }  // namespace meshcomm::internal

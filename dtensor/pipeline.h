@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "meshcomm/dtensor/bundles.h"
 #include "meshcomm/dtensor/program.h"
 #include "meshcomm/dtensor/rounds.h"
 
@@ -17,8 +18,11 @@ struct Pipeline {
   };
 
   // `asked` is what the other members have requested of this one.
-  static absl::StatusOr<Pipeline> build(const World& world, Device device, int self, const Inventory& inventory,
-                                        const Shopping& shopping, const Schedule& schedule, const Requests& asked);
+  static absl::StatusOr<Pipeline> build(const ProcessGroup& group, Device device, const Inventory& inventory,
+                                        const Shopping& shopping, const Schedule& schedule, const Requests& asked,
+                                        const std::vector<Bundle>& bundles);
+  // What `bundle` needs if it runs in one step.
+  static int64_t scratch_for(const Bundle& bundle, Device device, const Inventory& inventory);
 
   Device device;
   std::vector<Round> rounds = {};        // At least one.

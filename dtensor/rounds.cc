@@ -11,11 +11,6 @@ int64_t scratch_per_element(const Fetch& fetch, DType target) {
   return size_of(fetch.dtype) * (fetch.folds.empty() ? 1 : 2) + (target == fetch.dtype ? 0 : size_of(target));
 }
 
-// A cast that narrows is made by the sender and one that widens by the receiver. Terms are cast once reduced.
-DType travelling_dtype(const Fetch& fetch, DType target) {
-  return fetch.folds.empty() && size_of(target) <= size_of(fetch.dtype) ? target : fetch.dtype;
-}
-
 }  // namespace
 
 std::string encode_requests(const std::vector<Request>& requests) {
@@ -46,7 +41,11 @@ bool is_local_copy(const Fetch& fetch, const Inventory& inventory, int self) {
          fetch.dtype == inventory.pieces[fetch.piece].tensor.dtype();
 }
 
-int64_t pair_budget(int64_t scratch_bytes, int pairs) { return scratch_bytes / 2 / std::max(pairs, 1); }
+DType travelling_dtype(DType source, DType target, bool is_term) {
+  return !is_term && size_of(target) <= size_of(source) ? target : source;
+}
+
+int64_t pair_budget(int64_t scratch_bytes, int pairs) { return round_budget(scratch_bytes) / std::max(pairs, 1); }
 
 absl::StatusOr<Schedule> schedule_fetches(const Inventory& inventory, const Shopping& shopping, int self,
                                           const std::vector<int64_t>& budgets) {
@@ -79,7 +78,8 @@ absl::StatusOr<Schedule> schedule_fetches(const Inventory& inventory, const Shop
         pair = {chunk.round, (pair.round == chunk.round ? pair.used : 0) + cost};
         std::vector<Request>& requests = schedule.requests[holder.member];
         chunk.requests.push_back(static_cast<int>(requests.size()));
-        requests.push_back({chunk.round, holder.piece, chunk.block, travelling_dtype(fetch, target)});
+        requests.push_back(
+            {chunk.round, holder.piece, chunk.block, travelling_dtype(fetch.dtype, target, !fetch.folds.empty())});
       }
       schedule.chunks.push_back(std::move(chunk));
     }

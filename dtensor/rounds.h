@@ -1,6 +1,7 @@
 // A Transfer's data moves in rounds: pack, one batch of sends and recvs, unpack. A receiver decides in which round each
 // chunk comes, and tells its holder. All members go through the rounds in order, so none can wait for another in a
 // circle. Rounds use the two halves of the scratch memory in turn, so that one is packed while the other travels.
+// A member's rounds end with one for each step of each bundle (bundles.h), whose batch is a collective.
 #pragma once
 
 #include <map>
@@ -24,6 +25,11 @@ std::vector<Request> decode_requests(const std::string& bytes);
 
 // Whether `fetch` is a plain copy within member `self`, which needs no round.
 bool is_local_copy(const Fetch& fetch, const Inventory& inventory, int self);
+
+// A cast that narrows is made by the sender and one that widens by the receiver. Terms are cast once reduced.
+DType travelling_dtype(DType source, DType target, bool is_term);
+
+inline int64_t round_budget(int64_t scratch_bytes) { return scratch_bytes / 2; }
 
 // The most scratch that one pair of members may use in one round, when a member that allows `scratch_bytes` has
 // `pairs` of them.

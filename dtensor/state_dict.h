@@ -41,4 +41,9 @@ absl::StatusOr<Tensor> full_tensor(const AnyTensor& tensor, const CallOptions& o
 absl::StatusOr<Tensor> broadcast_from_owner(const ProcessGroup& group, const std::optional<AnyTensor>& mine,
                                             const CallOptions& options = {});
 
+// Collective over the group. Gives every member the root's values. Of a DTensor or Pieces the local part is sent, and
+// must be the same part. Tensors may be on any devices, and travel on the world's. A meta tensor at the root, or an
+// entry whose name, shape or dtype differs from the root's, fails on every member before anything is changed.
+absl::Status broadcast_state(const ProcessGroup& group, StateDict& state, Rank root, const CallOptions& options = {});
+
 }  // namespace meshcomm

@@ -1,8 +1,11 @@
-// Creating a Transfer takes four exchanges, and an error in any of them reaches every member:
+// Creating a Transfer takes five exchanges, and an error in any of them reaches every member:
 //  1. Each member lists its sources to all, and then chooses a holder for each box that it wants.
-//  2. Each names its holders and its scratch bound to all, so that both ends of a pair know the pair's budget.
-//  3. Each sends its holders their requests.
-//  4. Each says that it has its memory, with a random number that tells this Transfer from others like it.
+//  2. Each lists its stakes to all, and all find the tensors that can go by collectives.
+//  3. Each names its remaining holders and its scratch bound to all, so that both ends of a pair know the pair's
+//  budget.
+//     With them go the steps that it needs for each bundle.
+//  4. Each sends its holders their requests.
+//  5. Each says that it has its memory, with a random number that tells this Transfer from others like it.
 #include "meshcomm/dtensor/transfer.h"
 
 #include <random>
@@ -38,16 +41,38 @@ std::string list_holders(const Shopping& shopping, const Inventory& inventory, i
   return encoder.take();
 }
 
+// For each bundle: whether it fits this member's scratch in one step, and how many it takes if it is cut.
+std::string list_steps(const std::vector<Bundle>& bundles, const Inventory& inventory, Device device, int members,
+                       int64_t scratch_bytes) {
+  Encoder encoder;
+  for (const Bundle& bundle : bundles) {
+    encoder.number(Pipeline::scratch_for(bundle, device, inventory) <= round_budget(scratch_bytes) ? 1 : 0);
+    encoder.number(bundle.steps_within(scratch_bytes, members));
+  }
+  return encoder.take();
+}
+
+void read_steps(std::vector<Decoder>& members, std::vector<Bundle>& bundles) {
+  for (Bundle& bundle : bundles) {
+    bool fits = true;
+    for (Decoder& member : members) {
+      fits &= member.number() != 0;
+      bundle.steps = std::max(bundle.steps, static_cast<int64_t>(member.number(INT64_MAX)));
+    }
+    if (fits) bundle.steps = 1;
+  }
+}
+
 struct Pairs {
   std::vector<int64_t> budgets;         // By member.
   std::vector<int> holders, receivers;  // This member's.
 };
 
-Pairs read_pairs(const std::vector<std::string>& lists, int self) {
+Pairs read_pairs(std::vector<Decoder>& lists, int self) {
   Pairs pairs;
   std::vector<int> counts(lists.size());
   for (int member = 0; member < std::ssize(lists); ++member) {
-    Decoder decoder(lists[member]);
+    Decoder& decoder = lists[member];
     pairs.budgets.push_back(static_cast<int64_t>(decoder.number(INT64_MAX)));
     for (uint64_t left = decoder.number(lists.size()); left > 0; --left) {
       const int holder = static_cast<int>(decoder.number(lists.size() - 1));
@@ -114,11 +139,19 @@ absl::StatusOr<std::shared_ptr<TransferState>> negotiate(const ProcessGroup& gro
   MESHCOMM_ASSIGN_OR_RETURN(const std::vector<std::string> listings, share(group, inventory, list_holdings));
   const Device device = inventory->device.value_or(world.device());
 
-  const absl::StatusOr<Shopping> shopping = find_sources(group, *inventory, listings, options.cast);
-  MESHCOMM_ASSIGN_OR_RETURN(const std::vector<std::string> holders, share(group, shopping, [&](const Shopping& mine) {
-                              return list_holders(mine, *inventory, self, options.scratch_bytes);
+  absl::StatusOr<Shopping> shopping = find_sources(group, *inventory, listings, options.cast);
+  MESHCOMM_ASSIGN_OR_RETURN(const std::vector<std::string> stakes, share(group, shopping, [&](const Shopping& mine) {
+                              return list_stakes(*inventory, mine, options.scratch_bytes);
                             }));
-  const Pairs pairs = read_pairs(holders, self);
+  std::vector<Bundle> bundles = make_bundles(*inventory, *shopping, self, stakes);
+
+  MESHCOMM_ASSIGN_OR_RETURN(const std::vector<std::string> needs, share(group, shopping, [&](const Shopping& mine) {
+                              return list_holders(mine, *inventory, self, options.scratch_bytes) +
+                                     list_steps(bundles, *inventory, device, group.size(), options.scratch_bytes);
+                            }));
+  std::vector<Decoder> decoders(needs.begin(), needs.end());
+  const Pairs pairs = read_pairs(decoders, self);
+  read_steps(decoders, bundles);
 
   const absl::StatusOr<Schedule> schedule = schedule_fetches(*inventory, *shopping, self, pairs.budgets);
   const absl::StatusOr<Requests> asked =
@@ -126,7 +159,7 @@ absl::StatusOr<std::shared_ptr<TransferState>> negotiate(const ProcessGroup& gro
   if (!asked.ok()) return GroupAccess::fail(group, asked.status());
 
   absl::StatusOr<Pipeline> pipeline =
-      schedule.ok() ? Pipeline::build(world, device, self, *inventory, *shopping, *schedule, *asked)
+      schedule.ok() ? Pipeline::build(group, device, *inventory, *shopping, *schedule, *asked, bundles)
                     : schedule.status();
   MESHCOMM_ASSIGN_OR_RETURN(const std::vector<std::string> nonces, share(group, pipeline, [&](const Pipeline&) {
                               return Encoder().number(std::random_device()()).take();

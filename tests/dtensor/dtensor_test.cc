@@ -1,5 +1,5 @@
 #include "meshcomm/dtensor/state_dict.h"
-#include "tests/dtensor/reference.h"
+#include "tests/dtensor/samples.h"
 #include "tests/support/catch.h"
 #include "tests/support/ranks.h"
 
@@ -9,8 +9,6 @@ namespace {
 DeviceMesh mesh_of(const World& world, const char* text) {
   return VALUE(DeviceMesh::create(world, VALUE(parse_mesh(text))));
 }
-
-Tensor meta_of(Dims shape) { return VALUE(Tensor::empty(shape, DType::int64, Device::meta())); }
 
 TEST_CASE("distribute on a slice takes its source as either kind of rank") {
   on_ranks(8, [](const World& world) {

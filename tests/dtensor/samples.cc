@@ -1,5 +1,7 @@
 #include "tests/dtensor/samples.h"
 
+#include "meshcomm/dtensor/transfer_state.h"
+
 #include <algorithm>
 
 namespace meshcomm::test {
@@ -94,6 +96,20 @@ void expect_values(const DTensor& tensor, const std::vector<double>& whole) {
     expected.push_back(whole[element]);
   }
   EXPECT_EQ(values_of<double>(VALUE(tensor.to_local())), expected);
+}
+
+int64_t scratch_of(const Transfer& transfer) {
+  const std::vector<Tensor>& tensors = internal::TransferState::of(transfer)->pipeline().tensors;
+  return tensors[0].nbytes() + tensors[1].nbytes();
+}
+
+internal::Traffic run_counted(const World& world, const Transfer& transfer, bool started) {
+  const internal::Traffic before = internal::GroupAccess::traffic(world);
+  EXPECT_OK(started ? VALUE(transfer.start()).wait() : transfer.run());
+  const internal::Traffic after = internal::GroupAccess::traffic(world);
+  EXPECT_EQ(after.bytes_received - before.bytes_received, transfer.bytes_received());
+  return {after.bytes_sent - before.bytes_sent, transfer.bytes_received(), after.collectives - before.collectives,
+          after.point_to_point - before.point_to_point};
 }
 
 }  // namespace meshcomm::test

@@ -2,7 +2,8 @@
 // what concerns it alone from `own`.
 #pragma once
 
-#include "meshcomm/dtensor/dtensor.h"
+#include "meshcomm/collectives/group_access.h"
+#include "meshcomm/dtensor/transfer.h"
 #include "tests/dtensor/reference.h"
 
 namespace meshcomm::test {
@@ -29,5 +30,13 @@ Sample sample_of(const DeviceMesh& mesh, const Layout& layout, Random& own);
 
 // Collective over the tensor's mesh.
 void expect_values(const DTensor& tensor, const std::vector<double>& whole);
+
+inline Tensor meta_of(Dims shape, DType dtype = DType::int64) {
+  return VALUE(Tensor::empty(shape, dtype, Device::meta()));
+}
+
+int64_t scratch_of(const Transfer& transfer);
+// Runs it one way or the other, checks what it says of its bytes against the seam, and gives what crossed there.
+internal::Traffic run_counted(const World& world, const Transfer& transfer, bool started = false);
 
 }  // namespace meshcomm::test

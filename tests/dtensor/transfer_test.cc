@@ -1,7 +1,7 @@
 #include "meshcomm/dtensor/transfer.h"
 
 #include "absl/time/clock.h"
-#include "meshcomm/dtensor/transfer_state.h"
+#include "meshcomm/collectives/group_access.h"
 #include "tests/dtensor/samples.h"
 #include "tests/support/catch.h"
 #include "tests/support/ranks.h"
@@ -11,29 +11,18 @@ namespace {
 
 using internal::GroupAccess;
 
-Tensor meta_of(Dims shape, DType dtype = DType::int64) { return VALUE(Tensor::empty(shape, dtype, Device::meta())); }
 Tensor tensor_in(const StateDict& state, const char* name) { return std::get<Tensor>(state.at(name)); }
-
-int64_t scratch_of(const Transfer& transfer) {
-  const std::vector<Tensor>& tensors = internal::TransferState::of(transfer)->pipeline().tensors;
-  return tensors[0].nbytes() + tensors[1].nbytes();
-}
-
-// Runs it one way or the other, and checks what it says of its bytes against the seam.
-void run_counted(const World& world, const Transfer& transfer, bool started = false) {
-  const int64_t before = GroupAccess::traffic(world).bytes_received;
-  EXPECT_OK(started ? VALUE(transfer.start()).wait() : transfer.run());
-  EXPECT_EQ(GroupAccess::traffic(world).bytes_received - before, transfer.bytes_received());
-}
 
 TEST_CASE("random models move between random meshes, with the fewest bytes and within the scratch bound") {
   const int size = GENERATE(1, 3, 6);
   on_ranks(size, [](const World& world) {
     Random shared(world.size());
     Random own(world.rank().value());
-    for (int round = 0; round < rounds_on(world, 60); ++round) {
-      const DeviceMesh first = random_mesh(world, shared);
-      const DeviceMesh second = random_mesh(world, shared);
+    const DeviceMesh line = VALUE(DeviceMesh::create(world, {{"all", -1}}));
+    for (int round = 0; round < rounds_on(world, 90); ++round) {
+      // On one line of all the ranks, most patterns have names.
+      const DeviceMesh first = round % 3 == 0 ? line : random_mesh(world, shared);
+      const DeviceMesh second = round % 3 == 0 ? line : random_mesh(world, shared);
       StateDict from, to;
       std::map<std::string, std::vector<double>> wholes;
       int64_t lacking = 0;
