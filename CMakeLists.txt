@@ -45,6 +45,7 @@ include(Precompiled)
 target_precompile_headers(meshcomm PRIVATE ${MESHCOMM_COMMON_HEADERS})
 
 include(Cuda)
+include(Gloo)
 include(Folders)
 meshcomm_folder(core)
 meshcomm_folder(rendezvous)

@@ -5,8 +5,8 @@ meshcomm_sources(
     channel.cc
     flight_recorder.cc
     group_health.cc
-    link_communicator.cc
     op_checks.cc
+    post_office.cc
     process_group.cc
     progress_thread.cc
     roster.cc

@@ -5,6 +5,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "meshcomm/backends/gloo/connections.h"
 #include "meshcomm/collectives/nvtx_range.h"
 #include "meshcomm/collectives/op_forms.h"
 #include "meshcomm/collectives/trace_writer.h"
@@ -212,9 +213,11 @@ absl::Status Channel::check(absl::Span<const OpView> ops, const CallOptions& opt
   MESHCOMM_RETURN_IF_ERROR(batch.check(ops, roster_));
   if (ops.size() > 1 && source.from_user) MESHCOMM_RETURN_IF_ERROR(check_independent(batch.checked()));
   if (batch.device().is_cuda()) return check_cuda_batch(batch, ops, world_.device);
-  if (spans_hosts_ && batch.has_tensors() && !source.is_metadata) {
+  if (spans_hosts_ && batch.has_tensors() && !source.is_metadata && !gloo::is_available()) {
     return absl::FailedPreconditionError(
-        "the members are on several hosts, and this meshcomm moves CPU tensors only within one.");
+        "the members are on several hosts, and CPU tensors go between hosts through Gloo, which this meshcomm was "
+        "built "
+        "without. Install it (libgloo-dev) and build again.");
   }
   return absl::OkStatus();
 }

@@ -26,6 +26,8 @@ enum class Subject : uint8_t {
   sends_to_asker,    // Answer: likewise.
   recvs_from_asker,  // Answer: likewise.
   audit,             // Question and answer are ChainAudit's.
+  // A notice of the backend between hosts.
+  letter,
 };
 
 struct ControlMessage {

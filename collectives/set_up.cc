@@ -8,8 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "meshcomm/backends/shm/shm_communicator.h"
+#include "meshcomm/backends/tiered/tiered_communicator.h"
 #include "meshcomm/collectives/control_messages.h"
-#include "meshcomm/collectives/link_communicator.h"
 #include "meshcomm/core/errors.h"
 
 namespace meshcomm::internal {
@@ -73,6 +73,10 @@ absl::Status collect_members(Channel& channel, const std::string& topic, const s
   return absl::OkStatus();
 }
 
+GlobalRank lowest_of(const Roster& roster) {
+  return *std::min_element(roster.members().begin(), roster.members().end());
+}
+
 // The lowest rank collects, since members who disagree about their order still agree on that. It returns the segment.
 absl::StatusOr<FileDescriptor> gather_at_lowest(Channel& channel, uint64_t fingerprint) {
   const Roster& roster = channel.roster();
@@ -82,7 +86,7 @@ absl::StatusOr<FileDescriptor> gather_at_lowest(Channel& channel, uint64_t finge
   const std::string terms =
       absl::StrCat(fingerprint, " ", roster.describe(), channel.world().device.is_cuda() ? " on GPUs" : "");
 
-  const GlobalRank lowest = *std::min_element(roster.members().begin(), roster.members().end());
+  const GlobalRank lowest = lowest_of(roster);
   if (lowest != control.rank()) {
     control.send(lowest, topic, {terms});
     MESHCOMM_ASSIGN_OR_RETURN(auto reply, receive_from(channel, *roster.find(lowest), topic,
@@ -111,16 +115,64 @@ absl::StatusOr<FileDescriptor> gather_at_lowest(Channel& channel, uint64_t finge
   return segment;
 }
 
+// `members` are those that share the segment.
+absl::StatusOr<shm::Membership> map_segment(const WorldContext& world, const FileDescriptor& segment, GroupRank rank,
+                                            absl::Span<const GlobalRank> members) {
+  shm::Membership membership{.rank = rank, .own_arena = world.arena, .crowded = world.crowded};
+  MESHCOMM_ASSIGN_OR_RETURN(membership.segment, shm::SharedMemory::map(segment));
+  for (const GlobalRank member : members) membership.arenas.push_back(world.arenas[member.value()]);
+  return membership;
+}
+
+// A segment for the members on this host, which their leader makes.
+absl::StatusOr<shm::Membership> share_local_segment(Channel& channel, const tiered::Topology& topology) {
+  const WorldContext& world = channel.world();
+  const std::string topic = absl::StrCat("segment ", channel.id());
+  std::vector<GlobalRank> members;
+  for (const int member : topology.local_members()) members.push_back(channel.roster().member(GroupRank(member)));
+  const GroupRank leader(topology.leader_of(topology.own_host()));
+  const GroupRank rank = topology.local_rank(topology.rank());
+
+  if (channel.roster().rank() != leader) {
+    MESHCOMM_ASSIGN_OR_RETURN(const auto message,
+                              receive_from(channel, leader, topic, absl::Now() + kCollectorGrace, world.timeout));
+    return map_segment(world, message.descriptor, rank, members);
+  }
+  MESHCOMM_ASSIGN_OR_RETURN(const FileDescriptor segment, shm::create_segment(static_cast<int>(members.size())));
+  for (const GlobalRank member : absl::MakeSpan(members).subspan(1)) {
+    MESHCOMM_RETURN_IF_ERROR(send_descriptor(*world.control, member, topic, segment));
+  }
+  return map_segment(world, segment, rank, members);
+}
+
+absl::StatusOr<std::unique_ptr<Communicator>> connect_across_hosts(Channel& channel, uint64_t fingerprint) {
+  const Roster& roster = channel.roster();
+  std::vector<int> hosts;
+  for (const GlobalRank member : roster.members()) hosts.push_back(channel.world().hosts[member.value()]);
+  const auto allocate_scratch = [&channel](int64_t bytes) -> absl::StatusOr<std::shared_ptr<void>> {
+    absl::StatusOr<std::shared_ptr<void>> scratch = channel.world().allocate_shared(bytes);
+    MESHCOMM_RETURN_IF_ERROR(publish(channel, scratch.status()));
+    return scratch;
+  };
+  tiered::Membership membership{.topology = {roster.rank(), hosts},
+                                .hub = *roster.find(lowest_of(roster)),
+                                .attachment = channel.world().post_office->attach(channel),
+                                .allocate_scratch = allocate_scratch};
+  MESHCOMM_RETURN_IF_ERROR(gather_at_lowest(channel, fingerprint).status());
+  if (membership.topology.local_members().size() > 1) {
+    MESHCOMM_ASSIGN_OR_RETURN(membership.for_collectives, share_local_segment(channel, membership.topology));
+    MESHCOMM_ASSIGN_OR_RETURN(membership.for_sends, share_local_segment(channel, membership.topology));
+  }
+  return tiered::make_communicator(std::move(membership), channel.health());
+}
+
 absl::StatusOr<std::unique_ptr<Communicator>> connect(Channel& channel, uint64_t fingerprint) {
   const Roster& roster = channel.roster();
-  const WorldContext& world = channel.world();
   if (roster.size() == 1) return nullptr;
+  if (channel.spans_hosts()) return connect_across_hosts(channel, fingerprint);
   MESHCOMM_ASSIGN_OR_RETURN(const FileDescriptor segment, gather_at_lowest(channel, fingerprint));
-  if (channel.spans_hosts()) return make_link_communicator(channel);
-
-  shm::Membership membership{.rank = roster.rank(), .own_arena = world.arena, .crowded = world.crowded};
-  MESHCOMM_ASSIGN_OR_RETURN(membership.segment, shm::SharedMemory::map(segment));
-  for (const GlobalRank member : roster.members()) membership.arenas.push_back(world.arenas[member.value()]);
+  MESHCOMM_ASSIGN_OR_RETURN(shm::Membership membership,
+                            map_segment(channel.world(), segment, roster.rank(), roster.members()));
   return shm::make_communicator(std::move(membership), channel.health());
 }
 

@@ -6,6 +6,7 @@
 
 #include "meshcomm/backends/shm/arena.h"
 #include "meshcomm/collectives/first_cause.h"
+#include "meshcomm/collectives/post_office.h"
 #include "meshcomm/core/device.h"
 #include "meshcomm/core/forks.h"
 #include "meshcomm/core/local_ops.h"
@@ -29,6 +30,8 @@ struct WorldContext {
   std::vector<GlobalRank> local_ranks = {};  // Those on this host.
   int local_rank = 0;
   bool crowded = false;  // They outnumber the cores that they may use.
+
+  std::unique_ptr<PostOffice> post_office = std::make_unique<PostOffice>(*control);
 
   // Absent for a rank that is alone on its host.
   std::shared_ptr<shm::Arena> arena = {};

@@ -228,6 +228,7 @@ void WorldState::answer_knock(GlobalRank from, uint64_t channel) {
 
 void WorldState::on_notice(GlobalRank from, const std::string& bytes) {
   const ControlMessage notice = ControlMessage::decode(bytes);
+  if (notice.subject == Subject::letter) return context_.post_office->deliver(from, notice.channel, notice.body);
   if (notice.subject == Subject::world_aborted) return fail_all(decode_status(notice.body));
   if (notice.subject == Subject::write_trace) return context_.trace ? context_.trace->write_soon() : void();
   const std::scoped_lock lock(mutex_);

@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "meshcomm/backends/gloo/connections.h"
 #include "meshcomm/collectives/world.h"
 #include "meshcomm/core/cuda/device_ops.h"
 #include "meshcomm/core/settings.h"
@@ -40,7 +41,7 @@ void print_host() {
   print("Host", absl::StrCat(system.nodename, ", ", system.sysname, " ", system.release, ", ", system.machine));
   print("Cores", absl::StrCat(CPU_COUNT_S(sizeof(masks), masks), " usable of ", sysconf(_SC_NPROCESSORS_ONLN)));
   print("Network", addresses.empty() ? "loopback only" : absl::StrJoin(addresses, ", "));
-  print("Gloo", "not in this build, so CPU tensors move only within a host");
+  print("Gloo", gloo::is_available() ? "built in" : "not in this build, so CPU tensors move only within a host");
 }
 
 int look_at_gpus() {

@@ -1,0 +1,5 @@
+if(MESHCOMM_WITH_GLOO)
+  meshcomm_sources(SOURCES connections.cc)
+else()
+  meshcomm_sources(SOURCES no_gloo.cc)
+endif()
