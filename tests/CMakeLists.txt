@@ -1,7 +1,8 @@
 find_package(Catch2 REQUIRED)
 include(Catch)
 
-add_library(meshcomm_test_support STATIC support/checks.cc support/processes.cc support/ranks.cc support/tensors.cc)
+add_library(meshcomm_test_support STATIC support/checks.cc support/hosts.cc support/processes.cc support/ranks.cc
+                                         support/tensors.cc)
 target_include_directories(meshcomm_test_support PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(meshcomm_test_support PUBLIC meshcomm::meshcomm Catch2::Catch2WithMain Threads::Threads)
 target_precompile_headers(meshcomm_test_support PRIVATE ${MESHCOMM_COMMON_HEADERS} <random> <tests/support/catch.h>)
@@ -18,7 +19,7 @@ function(meshcomm_test name)
   target_compile_options(${name}_test PRIVATE ${MESHCOMM_TEST_FLAGS})
   target_precompile_headers(${name}_test REUSE_FROM meshcomm_test_support)
   catch_discover_tests(${name}_test TEST_PREFIX "${name}: "
-    PROPERTIES LABELS ${name} TIMEOUT 300 ENVIRONMENT MESHCOMM_DEVICE=cpu)
+    PROPERTIES LABELS ${name} TIMEOUT 300 ENVIRONMENT MESHCOMM_DEVICE=cpu SKIP_REGULAR_EXPRESSION Skipped:)
 endfunction()
 
 # Registers the cases of the program NAME once more, labelled NAME_on_simulator, with their worlds on simulated GPUs.

@@ -73,7 +73,7 @@ TEST_CASE("a root may drop its group before the others have read") {
   });
 }
 
-TEST_CASE("a forked child that allocates and drops its handles does the job no harm") {
+TEST_CASE("a forked child that allocates and drops its handles does the job no harm", "[one host]") {
   on_ranks(2, [](const World& world) {
     ProcessGroup group = VALUE(world.new_group(global_ranks({0, 1})));
     const Tensor kept = VALUE(world.empty({1}, DType::uint8));

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "absl/time/clock.h"
+#include "tests/support/hosts.h"
 
 namespace meshcomm::test {
 namespace {
@@ -27,12 +28,26 @@ std::string share_through(Noticeboard& board, int rank, const std::string& text)
   return {board.text, board.length};
 }
 
+// MESHCOMM_TEST_HOSTS spreads every job over that many hosts.
+const Hosts* hosts_for_every_job() {
+  const char* const count = std::getenv("MESHCOMM_TEST_HOSTS");
+  if (count == nullptr) return nullptr;
+  static const std::optional<Hosts> hosts = Hosts::create(std::stoi(count));
+  if (!hosts) std::exit(0);
+  return &*hosts;
+}
+
+// Two hosts each take a run of ranks, and more take them in turn.
+int host_of(int rank, int ranks, int hosts) { return hosts == 2 ? 2 * rank / ranks : rank % hosts; }
+
 }  // namespace
 
 std::vector<Outcome> run_ranks(const Job& job, const std::function<void(const World&)>& body) {
+  const Hosts* const hosts = hosts_for_every_job();
   void* const page = mmap(nullptr, sizeof(Noticeboard), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   EXPECT(page != MAP_FAILED);
   std::vector<Outcome> outcomes = run_processes(job.size, [&](int rank) {
+    if (hosts != nullptr) hosts->enter(host_of(rank, job.size, hosts->count()));
     // Ranks may share a real GPU only if NCCL takes each for another host.
     if (const char* const host = std::getenv("NCCL_HOSTID"))
       setenv("NCCL_HOSTID", (host + std::to_string(rank)).c_str(), 1);
