@@ -69,6 +69,7 @@ absl::StatusOr<Settings> Settings::from_env() {
   settings.trace_directory = read_variable("MESHCOMM_TRACE").value_or("");
   settings.host_id = read_variable("MESHCOMM_HOST_ID").value_or("");
   settings.token = read_variable("MESHCOMM_TOKEN").value_or("");
+  settings.interfaces = read_variable("MESHCOMM_SOCKET_IFNAME").value_or("");
   return settings;
 }
 

@@ -27,6 +27,9 @@ struct Settings {
   std::string host_id;
   // MESHCOMM_TOKEN: only peers that have the same value may join.
   std::string token;
+  // MESHCOMM_SOCKET_IFNAME: network interfaces, by name, of which the first that a host has links it to the others.
+  // Unset: the one that routes to the rendezvous.
+  std::string interfaces;
 
   // A bad value is an error that names the variable.
   static absl::StatusOr<Settings> from_env();

@@ -1,5 +1,5 @@
 #include "absl/strings/str_cat.h"
-#include "meshcomm/core/status_macros.h"
+#include "meshcomm/core/errors.h"
 #include "meshcomm/rendezvous/meeting.h"
 #include "meshcomm/rendezvous/sockets.h"
 
@@ -9,57 +9,68 @@ namespace {
 // The host knows this guest's deadline, and says at that time who is missing. This is how long its word may take.
 constexpr absl::Duration kVerdictDelay = absl::Seconds(2);
 
-// Sends what is queued, and waits for a frame. Nothing comes if the socket ends or the deadline passes.
-std::optional<Frame> next_frame(FrameSocket& host, size_t limit, absl::Time deadline) {
-  while (true) {
-    const bool sent_all = host.flush() == FrameSocket::Flush::done;
-    std::optional<Frame> frame = host.receive(limit);
-    pollfd ready = {host.socket().get(), static_cast<short>(sent_all ? POLLIN : POLLIN | POLLOUT)};
-    if (frame || host.ended() || !poll_until({&ready, 1}, deadline)) return frame;
-  }
-}
-
-// Listens on the interface that reaches rank 0. A guest that came by loopback takes the address by which other hosts
-// reached rank 0 instead.
-absl::Status answer_listen(FrameSocket& host, const std::string& host_address, MemberTable& table) {
-  const Endpoint near = Endpoint::near_end(host.socket());
-  Member self;
-  MESHCOMM_RETURN_IF_ERROR(listen_for_other_hosts(near.is_loopback() ? host_address : near.address(), self, table));
-  host.queue({FrameKind::listening, Encoder().text(self.address).number(self.port).take()});
-  return absl::OkStatus();
-}
-
 }  // namespace
 
-absl::StatusOr<MemberTable> attend_meeting(FileDescriptor connection, const Arrival& self, const std::string& place,
-                                           const std::string& host_name) {
-  FrameSocket host(std::move(connection));
-  host.queue(encode_arrival(self));
-  MemberTable table = {.rank = self.rank};
-  std::optional<std::string> seated_by;
-  const auto not_meshcomm = [&] {
-    return absl::FailedPreconditionError(
-        absl::StrCat("what listens at ", place, " is not rank 0 of a meshcomm job. Choose another port."));
-  };
+MeetingGuest::MeetingGuest(FileDescriptor connection, Arrival self, std::string place, std::string host_name)
+    : host_(std::move(connection)), self_(std::move(self)), place_(std::move(place)), host_name_(std::move(host_name)) {
+  host_.queue(encode_arrival(self_));
+}
 
-  while (std::optional<Frame> frame =
-             next_frame(host, seated_by ? kFrameLimit : kStrangerFrameLimit, self.deadline + kVerdictDelay)) {
-    if (frame->kind == FrameKind::seated) {
-      seated_by = frame->payload;
-    } else if (frame->kind == FrameKind::listen && seated_by) {
-      MESHCOMM_RETURN_IF_ERROR(answer_listen(host, frame->payload, table));
-    } else if (frame->kind == FrameKind::table && decode_table(frame->payload, self.size, table)) {
+bool MeetingGuest::await_answer(absl::Time deadline) {
+  while (!answer_ && !host_.ended()) {
+    const bool sent_all = host_.flush() == FrameSocket::Flush::done;
+    answer_ = host_.receive(is_seated_ ? kFrameLimit : kStrangerFrameLimit);
+    pollfd ready = {host_.socket().get(), static_cast<short>(sent_all ? POLLIN : POLLIN | POLLOUT)};
+    if (!answer_ && !host_.ended() && !poll_until({&ready, 1}, deadline)) return false;
+  }
+  return true;
+}
+
+bool MeetingGuest::found_its_job() const {
+  return answer_ && (answer_->kind == FrameKind::seated || answer_->kind == FrameKind::failure);
+}
+
+// A guest that came by loopback takes the address by which other hosts reached rank 0. Its failure goes to the host,
+// who tells it to all.
+void MeetingGuest::answer_listen(const std::string& host_address, MemberTable& table) {
+  const Endpoint near = Endpoint::near_end(host_.socket());
+  const absl::Status listening =
+      listen_for_other_hosts(near.is_loopback() ? host_address : near.address(), self_, self_.member, table);
+  host_.queue(
+      {FrameKind::listening, Encoder().status(listening).text(self_.member.address).number(self_.member.port).take()});
+}
+
+absl::Status MeetingGuest::wrong_listener_error(const std::string& what) const {
+  return absl::FailedPreconditionError(
+      absl::StrCat("what listens at ", place_, " is ", what, ". Choose another port."));
+}
+
+absl::StatusOr<MemberTable> MeetingGuest::attend() {
+  if (is_another_users(host_.socket())) return wrong_listener_error("another user's");
+  MemberTable table = {.rank = self_.rank};
+  const absl::Status not_meshcomm = wrong_listener_error("not rank 0 of a meshcomm job");
+  while (await_answer(self_.deadline + kVerdictDelay) && answer_) {
+    const Frame frame = std::move(*answer_);
+    answer_.reset();
+    if (frame.kind == FrameKind::seated) {
+      is_seated_ = true;
+      host_name_ = frame.payload;
+    } else if (frame.kind == FrameKind::listen && is_seated_) {
+      answer_listen(frame.payload, table);
+    } else if (frame.kind == FrameKind::table && decode_table(frame.payload, self_.size, table)) {
       return table;
+    } else if (frame.kind == FrameKind::other_job) {
+      return wrong_listener_error("rank 0 of another job");
     } else {
-      const absl::Status failure = Decoder(frame->payload).status();
-      return frame->kind == FrameKind::failure && !failure.ok() ? failure : not_meshcomm();
+      const absl::Status failure = Decoder(frame.payload).status();
+      return frame.kind == FrameKind::failure && !failure.ok() ? failure : not_meshcomm;
     }
   }
-  if (host.error() == EPROTO) return not_meshcomm();
-  if (host.ended()) return went_away_error(0, seated_by.value_or(host_name));
-  return absl::DeadlineExceededError(absl::StrCat(describe_member(0, {.host_name = seated_by.value_or(host_name)}),
-                                                  " did not answer at ", place, " during rendezvous. It may be stopped",
-                                                  seated_by ? "." : ", or another program may hold the port."));
+  if (host_.error() == EPROTO) return not_meshcomm;
+  if (host_.ended()) return went_away_error(0, host_name_);
+  return absl::DeadlineExceededError(absl::StrCat(describe_member(0, {.host_name = host_name_}), " did not answer at ",
+                                                  place_, " during rendezvous. It may be stopped",
+                                                  is_seated_ ? "." : ", or another program may hold the port."));
 }
 
 }  // namespace meshcomm::internal

@@ -21,6 +21,11 @@ struct Member {
   int port = 0;
 };
 
+// This process's row, without where it takes links. The argument is MESHCOMM_HOST_ID.
+Member describe_this_process(const std::string& host_id_setting);
+std::string network_id();  // Equal for processes that share a loopback interface.
+uint64_t pid_namespace_id();
+
 // "global rank 3 on HOST"
 inline std::string describe_member(int rank, const Member& member) {
   return "global rank " + std::to_string(rank) + " on " + member.host_name;

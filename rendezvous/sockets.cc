@@ -1,7 +1,5 @@
 #include "meshcomm/rendezvous/sockets.h"
 
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -29,13 +27,9 @@ FileDescriptor no_socket(FileDescriptor failed, int error = errno) {
   return {};
 }
 
-std::string numeric_text(const sockaddr* address, socklen_t size) {
-  char text[NI_MAXHOST] = "";
-  getnameinfo(address, size, text, sizeof(text), nullptr, 0, NI_NUMERICHOST);
-  return std::string(absl::StrContains(text, ".") ? absl::StripPrefix(text, "::ffff:") : text);
-}
-
 }  // namespace
+
+Endpoint::Endpoint(const sockaddr* address, socklen_t size) : size_(size) { std::memcpy(&storage_, address, size); }
 
 absl::StatusOr<std::vector<Endpoint>> Endpoint::look_up(const std::string& host, int port, int flags) {
   const addrinfo hints = {.ai_flags = flags | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
@@ -45,9 +39,7 @@ absl::StatusOr<std::vector<Endpoint>> Endpoint::look_up(const std::string& host,
   }
   std::vector<Endpoint> endpoints;
   for (const addrinfo* entry = found; entry != nullptr; entry = entry->ai_next) {
-    Endpoint& endpoint = endpoints.emplace_back();
-    endpoint.size_ = entry->ai_addrlen;
-    std::memcpy(&endpoint.storage_, entry->ai_addr, entry->ai_addrlen);
+    endpoints.emplace_back(entry->ai_addr, entry->ai_addrlen);
   }
   freeaddrinfo(found);
   return endpoints;
@@ -64,10 +56,7 @@ absl::StatusOr<std::vector<Endpoint>> Endpoint::resolve(const std::string& host,
 
 Endpoint Endpoint::loopback(int port) {
   const sockaddr_in address = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}};
-  Endpoint endpoint;
-  endpoint.size_ = sizeof(address);
-  std::memcpy(&endpoint.storage_, &address, sizeof(address));
-  return endpoint;
+  return {reinterpret_cast<const sockaddr*>(&address), sizeof(address)};
 }
 
 Endpoint Endpoint::abstract(const std::string& name) {
@@ -90,13 +79,25 @@ Endpoint Endpoint::far_end(const FileDescriptor& socket) {
   return endpoint;
 }
 
-std::string Endpoint::address() const { return numeric_text(data(), size_); }
+std::string Endpoint::address() const {
+  if (family() == AF_UNIX) return "127.0.0.1";
+  char text[NI_MAXHOST] = "";
+  getnameinfo(data(), size_, text, sizeof(text), nullptr, 0, NI_NUMERICHOST);
+  return std::string(absl::StrContains(text, ".") ? absl::StripPrefix(text, "::ffff:") : text);
+}
 
 int Endpoint::port() const {
   static_assert(offsetof(sockaddr_in, sin_port) == offsetof(sockaddr_in6, sin6_port));
   sockaddr_in address;
   std::memcpy(&address, &storage_, sizeof(address));
   return ntohs(address.sin_port);
+}
+
+Endpoint Endpoint::with_port(int port) const {
+  Endpoint endpoint = *this;
+  const in_port_t bytes = htons(port);
+  std::memcpy(reinterpret_cast<char*>(&endpoint.storage_) + offsetof(sockaddr_in, sin_port), &bytes, sizeof(bytes));
+  return endpoint;
 }
 
 bool Endpoint::is_loopback() const {
@@ -112,21 +113,6 @@ bool tidy_host(std::string& host) {
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
   const auto fits_name = [](char c) { return absl::ascii_isalnum(c) || c == '.' || c == '-' || c == '_'; };
   return Endpoint::numeric(host, 0) || (!host.empty() && std::all_of(host.begin(), host.end(), fits_name));
-}
-
-std::vector<std::string> interface_addresses() {
-  std::vector<std::string> addresses;
-  ifaddrs* interfaces = nullptr;
-  if (getifaddrs(&interfaces) != 0) return addresses;
-  for (const ifaddrs* entry = interfaces; entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr == nullptr || (entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) != IFF_RUNNING) continue;
-    const int family = entry->ifa_addr->sa_family;
-    if (family != AF_INET && family != AF_INET6) continue;
-    std::string text = numeric_text(entry->ifa_addr, family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
-    if (!absl::StrContains(text, "%")) addresses.push_back(std::move(text));  // A scope means nothing elsewhere.
-  }
-  freeifaddrs(interfaces);
-  return addresses;
 }
 
 void set_option(const FileDescriptor& socket, int level, int option, int value) {
@@ -185,6 +171,7 @@ FileDescriptor connect_to(const Endpoint& endpoint, absl::Time deadline) {
   if (connect(socket.get(), endpoint.data(), endpoint.size()) != 0 && errno != EINPROGRESS) {
     return no_socket(std::move(socket));
   }
+  if (endpoint.family() == AF_UNIX) return socket;
   pollfd writable = {socket.get(), POLLOUT};
   int error = ETIMEDOUT;
   socklen_t size = sizeof(error);
@@ -205,6 +192,10 @@ std::optional<uint32_t> peer_user(const FileDescriptor& socket) {
   socklen_t size = sizeof(peer);
   if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return std::nullopt;
   return peer.uid;
+}
+
+bool is_another_users(const FileDescriptor& socket) {
+  return Endpoint::near_end(socket).family() == AF_UNIX && peer_user(socket) != geteuid();
 }
 
 bool poll_until(absl::Span<pollfd> sockets, absl::Time deadline) {

@@ -20,6 +20,8 @@ namespace meshcomm::internal {
 // An IPv4 or IPv6 address and port, or the name of an abstract Unix socket.
 class Endpoint {
  public:
+  Endpoint() = default;
+  Endpoint(const sockaddr* address, socklen_t size);
   static std::optional<Endpoint> numeric(const std::string& address, int port);
   static absl::StatusOr<std::vector<Endpoint>> resolve(const std::string& host, int port);
   static Endpoint loopback(int port);
@@ -27,8 +29,10 @@ class Endpoint {
   static Endpoint near_end(const FileDescriptor& socket);
   static Endpoint far_end(const FileDescriptor& socket);
 
-  std::string address() const;  // Numeric. An IPv4 address that came through an IPv6 socket is written as IPv4.
+  // Numeric. An IPv4 address that came through an IPv6 socket is written as IPv4, and a Unix socket as loopback.
+  std::string address() const;
   int port() const;
+  Endpoint with_port(int port) const;
   bool is_loopback() const;
   int family() const { return storage_.ss_family; }
   const sockaddr* data() const { return reinterpret_cast<const sockaddr*>(&storage_); }
@@ -45,8 +49,6 @@ class Endpoint {
 std::string host_and_port(const std::string& host, int port);
 // Takes the brackets off an IPv6 address, and refuses what can be neither an address nor a name.
 bool tidy_host(std::string& host);
-// The numeric addresses by which other machines might reach this one.
-std::vector<std::string> interface_addresses();
 
 void set_option(const FileDescriptor& socket, int level, int option, int value);
 FileDescriptor open_socket(const Endpoint& endpoint, int type = SOCK_STREAM);
@@ -60,6 +62,7 @@ FileDescriptor accept_from(const FileDescriptor& listener);
 FileDescriptor connect_to(const Endpoint& endpoint, absl::Time deadline);
 // The user who made the other end of a Unix socket.
 std::optional<uint32_t> peer_user(const FileDescriptor& socket);
+bool is_another_users(const FileDescriptor& socket);  // Only ever a Unix socket.
 
 // poll() that outlasts signals. False once `deadline` has come with nothing ready.
 bool poll_until(absl::Span<pollfd> sockets, absl::Time deadline);

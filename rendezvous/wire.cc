@@ -20,8 +20,8 @@ constexpr uint16_t kOversize = 2;
 // The part of a frame that is still to be moved, as sendmsg() and recvmsg() want it.
 class Remainder {
  public:
-  Remainder(iovec header, Frame& frame, size_t bytes_done)
-      : pieces_{{header, {frame.topic.data(), frame.topic.size()}, {frame.payload.data(), frame.payload.size()}}} {
+  Remainder(iovec header, std::string& topic, std::string& payload, size_t bytes_done)
+      : pieces_{{header, {topic.data(), topic.size()}, {payload.data(), payload.size()}}} {
     for (iovec& piece : pieces_) {
       const size_t skipped = std::min(bytes_done, piece.iov_len);
       piece = {static_cast<char*>(piece.iov_base) + skipped, piece.iov_len - skipped};
@@ -58,9 +58,16 @@ void FrameSocket::queue(Frame frame) {
   unsent_bytes_ += outgoing_.back().size();
 }
 
+void FrameSocket::queue_shared(FrameKind kind, std::shared_ptr<std::string> payload) {
+  const Header header = {kMagic, kind, 0, 0, static_cast<uint32_t>(payload->size())};
+  outgoing_.push_back({header, {kind}, 0, std::move(payload)});
+  unsent_bytes_ += outgoing_.back().size();
+}
+
 ssize_t FrameSocket::send_some(Transfer& transfer) {
   const int descriptor = transfer.bytes_done == 0 ? transfer.frame.descriptor.get() : -1;
-  Remainder remainder({&transfer.header, sizeof(Header)}, transfer.frame, transfer.bytes_done);
+  Remainder remainder({&transfer.header, sizeof(Header)}, transfer.frame.topic, transfer.payload(),
+                      transfer.bytes_done);
   msghdr message = remainder.message(descriptor >= 0);
   if (cmsghdr* const control = CMSG_FIRSTHDR(&message)) {
     control->cmsg_len = CMSG_LEN(sizeof(int));
@@ -93,7 +100,8 @@ FrameSocket::Flush FrameSocket::flush() {
 }
 
 ssize_t FrameSocket::receive_some() {
-  Remainder remainder({&incoming_.header, sizeof(Header)}, incoming_.frame, incoming_.bytes_done);
+  Remainder remainder({&incoming_.header, sizeof(Header)}, incoming_.frame.topic, incoming_.payload(),
+                      incoming_.bytes_done);
   msghdr message = remainder.message(true);
   const ssize_t received = recvmsg(socket_.get(), &message, MSG_CMSG_CLOEXEC);
   const cmsghdr* const control = received > 0 ? CMSG_FIRSTHDR(&message) : nullptr;

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -34,6 +35,8 @@ enum class FrameKind : uint16_t {
   notice,
   question,
   answer,
+  // While joining, to a rank of another job. Kinds keep their numbers, so that any version can be told that it differs.
+  other_job,
 };
 
 struct Frame {
@@ -58,6 +61,8 @@ class FrameSocket {
   const FileDescriptor& socket() const { return socket_; }
 
   void queue(Frame frame);
+  // For one payload, within kFrameLimit, that goes to many sockets.
+  void queue_shared(FrameKind kind, std::shared_ptr<std::string> payload);
   Flush flush();
   size_t unsent_bytes() const { return unsent_bytes_; }
 
@@ -79,7 +84,10 @@ class FrameSocket {
     Header header = {};
     Frame frame = {};
     size_t bytes_done = 0;
-    size_t size() const { return sizeof(Header) + frame.topic.size() + frame.payload.size(); }
+    std::shared_ptr<std::string> shared_payload = {};  // In place of the frame's.
+
+    std::string& payload() { return shared_payload ? *shared_payload : frame.payload; }
+    size_t size() { return sizeof(Header) + frame.topic.size() + payload().size(); }
   };
 
   // Each moves part of what is left of the frame, as sendmsg() or recvmsg() would.

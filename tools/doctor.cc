@@ -16,7 +16,7 @@
 #include "meshcomm/core/cuda/device_ops.h"
 #include "meshcomm/core/settings.h"
 #include "meshcomm/core/status_macros.h"
-#include "meshcomm/rendezvous/sockets.h"
+#include "meshcomm/rendezvous/interfaces.h"
 #include "meshcomm/tools/flags.h"
 #include "meshcomm/tools/gpu_report.h"
 #include "meshcomm/tools/job.h"

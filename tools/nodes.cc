@@ -41,8 +41,11 @@ absl::StatusOr<std::unique_ptr<Nodes>> Nodes::meet(const JobSpec& spec) {
   }
   FileDescriptor doorbell(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
   if (!doorbell.valid()) return resource_error("watch for the other nodes");
-  const Launch launch = {
-      .rank = spec.node_rank, .size = spec.node_count, .host = spec.master_address, .port = spec.master_port};
+  const Launch launch = {.rank = spec.node_rank,
+                         .size = spec.node_count,
+                         .host = spec.master_address,
+                         .port = spec.master_port,
+                         .job = "launchers"};
   Joined plane = join_launch(launch, settings, settings.timeout);
   if (!plane.ok()) return meeting_error(plane.status());
   auto nodes = std::make_unique<Nodes>(*std::move(plane), std::move(doorbell));

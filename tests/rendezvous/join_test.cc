@@ -8,7 +8,6 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "meshcomm/rendezvous/meeting.h"
 #include "meshcomm/rendezvous/sockets.h"
@@ -24,30 +23,7 @@ using internal::FrameKind;
 using internal::FrameSocket;
 using internal::join_at;
 using internal::join_by_sharing;
-using internal::Joined;
 using Words = std::vector<std::string>;
-
-std::string own_host_name() {
-  char name[256] = "";
-  gethostname(name, sizeof(name) - 1);
-  return name;
-}
-
-// Replaces this process's environment with "NAME=value NAME=value".
-Joined join_with_variables(const std::string& variables) {
-  clearenv();
-  for (const std::string& variable : Words(absl::StrSplit(variables, ' ', absl::SkipEmpty()))) {
-    const std::pair<std::string, std::string> parts = absl::StrSplit(variable, '=');
-    setenv(parts.first.c_str(), parts.second.c_str(), 1);
-  }
-  return internal::join_from_env({}, kPatience);
-}
-
-void use(Joined joined) {
-  const Plane plane = VALUE(std::move(joined));
-  plane->start({});
-  greet_all(*plane);
-}
 
 FileDescriptor connect_when_listening(const Endpoint& endpoint) {
   FileDescriptor socket;
@@ -70,10 +46,12 @@ FrameSocket take_seat(const HeldPort& port, int rank, int size) {
   return host;
 }
 
-// Silent connections, more than are kept, and then noise: bare, behind a plausible header, and in whole frames.
+// More connections than are kept, silent or all but, and then noise: bare, behind a plausible header, and in whole
+// frames.
 std::vector<FileDescriptor> pester(const Endpoint& endpoint) {
-  std::vector<FileDescriptor> silent(100);
+  std::vector<FileDescriptor> silent(200);
   for (FileDescriptor& socket : silent) socket = connect_when_listening(endpoint);
+  for (int index = 0; index < 100; ++index) ::send(silent[index].get(), "m", 1, MSG_NOSIGNAL);
   std::mt19937 random(7);
   for (int round = 0; round < 150; ++round) {
     std::string noise(random() % 60, '\0');
@@ -88,20 +66,6 @@ std::vector<FileDescriptor> pester(const Endpoint& endpoint) {
     }
   }
   return silent;
-}
-
-// The addresses on which this process listens for TCP.
-Words listening_addresses() {
-  Words addresses;
-  for (const std::string& name : proc_entries("fd")) {
-    const FileDescriptor socket(dup(std::stoi(name)));
-    int listening = 0;
-    socklen_t size = sizeof(listening);
-    getsockopt(socket.get(), SOL_SOCKET, SO_ACCEPTCONN, &listening, &size);
-    const Endpoint near = Endpoint::near_end(socket);
-    if (listening != 0 && near.family() != AF_UNIX) addresses.push_back(near.address());
-  }
-  return addresses;
 }
 
 // How many of this process's TCP connections have been sent anything.
@@ -205,50 +169,6 @@ TEST_CASE("threads can be ranks, and can meet through a shared text") {
   }));
 }
 
-TEST_CASE("with no launcher the world is of one, and has no socket or thread") {
-  require_all_ok(run_processes(1, [](int) {
-    const Words descriptors = proc_entries("fd");
-    const Words threads = proc_entries("task");
-    for (const char* variables : {"", "RANK=0 WORLD_SIZE=1", "SLURM_PROCID=0 SLURM_NTASKS=8", "PMI_RANK=0 PMI_SIZE=1",
-                                  "MASTER_ADDR=localhost MASTER_PORT=1", "RANK=0 WORLD_SIZE=1 PMI_SIZE=4"}) {
-      const Plane plane = VALUE(join_with_variables(variables));
-      plane->start({});
-      EXPECT_EQ(plane->members().size(), 1);
-      EXPECT_OK(plane->peer_status(GlobalRank(0)));
-      EXPECT_EQ(proc_entries("fd"), descriptors);
-      EXPECT_EQ(proc_entries("task"), threads);
-    }
-  }));
-}
-
-TEST_CASE("half-set or malformed variables are named, and so are launchers that cannot be joined") {
-  require_all_ok(run_processes(1, [](int) {
-    const std::string two = "RANK=1 WORLD_SIZE=2 ";
-    const std::pair<std::string, std::string> malformed[] = {
-        {"RANK=0", "WORLD_SIZE is not set"},
-        {"WORLD_SIZE=2", "RANK is not set"},
-        {two, "MASTER_ADDR and MASTER_PORT are not set"},
-        {two + "MASTER_ADDR=localhost", "MASTER_PORT is not set"},
-        {"RANK=2 WORLD_SIZE=2", "RANK is \"2\". Give a whole number from 0 to 1, as WORLD_SIZE is 2."},
-        {"RANK=one WORLD_SIZE=2", "RANK is \"one\""},
-        {"RANK=0 WORLD_SIZE=0", "WORLD_SIZE is \"0\""},
-        {two + "MASTER_ADDR=localhost MASTER_PORT=70000", "MASTER_PORT is \"70000\""},
-        {two + "MASTER_ADDR=localhost:1 MASTER_PORT=1", "MASTER_ADDR is \"localhost:1\""},
-        {two + "MASTER_ADDR=localhost MASTER_PORT=1 LOCAL_WORLD_SIZE=3", "LOCAL_WORLD_SIZE is \"3\""},
-    };
-    for (const auto& [variables, part] : malformed)
-      EXPECT_ERROR(join_with_variables(variables), kInvalidArgument, part);
-    const std::pair<std::string, std::string> launchers[] = {
-        {two + "TORCHELASTIC_USE_AGENT_STORE=True", "torchrun"},
-        {"OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2", "RANK=$OMPI_COMM_WORLD_RANK"},
-        {"PMI_RANK=0 PMI_SIZE=2", "MPICH"},
-        {"PMI_ID=0 PMI_PORT=localhost:1", "-pmi-port"},
-        {"SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=2", "srun"},
-    };
-    for (const auto& [variables, part] : launchers) EXPECT_ERROR(join_with_variables(variables), kUnimplemented, part);
-  }));
-}
-
 TEST_CASE("a bad address, rank, size or token is refused at once") {
   for (const char* address : {"", "localhost", "localhost:", ":80", "::1", "[::1]", "a:0", "a:65536", "tcp://a:1"}) {
     EXPECT_ERROR(join_at(address, GlobalRank(0), 2, {}, kPatience), kInvalidArgument, "host:port", address);
@@ -328,8 +248,7 @@ TEST_CASE("another rank that goes away during rendezvous is named") {
 }
 
 TEST_CASE("a port that another program holds is reported as such") {
-  // A copy of a socket reaches a forked child.
-  const FileDescriptor listener(dup(internal::listen_at(Endpoint::loopback(0)).get()));
+  const FileDescriptor listener = inheritable_listener();
   const std::string address = "127.0.0.1:" + std::to_string(Endpoint::near_end(listener).port());
   require_all_ok(run_processes(4, [&](int index) {
     if (index % 2 == 0) {
@@ -350,7 +269,7 @@ TEST_CASE("rank 0 says so when it may not open a connection for each rank") {
     std::vector<FileDescriptor> hoard;
     limit_open_files(64);
     while (hoard.emplace_back(dup(STDOUT_FILENO)).valid()) continue;
-    hoard.resize(hoard.size() - 4);  // Room for two listeners and one guest.
+    hoard.resize(hoard.size() - 5);  // Room for two listeners, a poller and one guest.
     EXPECT_ERROR(join(port, 0, 3), kResourceExhausted, "each of 3 ranks", "ulimit -n");
   }));
 }

@@ -8,7 +8,9 @@
 
 #include <atomic>
 #include <filesystem>
+#include <fstream>
 
+#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "meshcomm/rendezvous/sockets.h"
 #include "tests/support/catch.h"
@@ -20,6 +22,10 @@ HeldPort::HeldPort(const std::string& address) {
   socket_ = internal::hold_port(endpoint);
   EXPECT(socket_.valid());
   number_ = internal::Endpoint::near_end(socket_).port();
+}
+
+internal::FileDescriptor inheritable_listener() {
+  return internal::FileDescriptor(dup(internal::listen_at(internal::Endpoint::loopback(0)).get()));
 }
 
 Counter::Counter()
@@ -35,6 +41,25 @@ void Counter::await(int count) const {
 internal::Joined join(const HeldPort& port, int rank, int size, Hosts hosts, absl::Duration timeout) {
   const internal::Settings settings = {.host_id = hosts == Hosts::one ? "" : std::to_string(rank)};
   return internal::join_at(port.address(), GlobalRank(rank), size, settings, timeout);
+}
+
+void set_environment(const std::string& variables) {
+  clearenv();
+  for (const absl::string_view variable : absl::StrSplit(variables, ' ', absl::SkipEmpty())) {
+    const std::pair<std::string, std::string> parts = absl::StrSplit(variable, '=');
+    setenv(parts.first.c_str(), parts.second.c_str(), 1);
+  }
+}
+
+internal::Joined join_with_variables(const std::string& variables, const internal::Settings& settings) {
+  set_environment(variables);
+  return internal::join_from_env(settings, kPatience);
+}
+
+void use(internal::Joined joined) {
+  const Plane plane = VALUE(std::move(joined));
+  plane->start({});
+  greet_all(*plane);
 }
 
 std::vector<Outcome> run_planes(int size, Hosts hosts, const std::function<void(ControlPlane&, int)>& body) {
@@ -69,11 +94,13 @@ void await(const std::function<bool()>& condition) {
 
 void in_own_network(const std::string& host_name, const std::function<void()>& body) {
   constexpr int kCannotIsolate = 77;
+  const std::string user = std::to_string(geteuid());
   const Outcome outcome = run_processes(1, [&](int) {
     if (unshare(CLONE_NEWUSER | CLONE_NEWNET | CLONE_NEWUTS) != 0 ||
         sethostname(host_name.data(), host_name.size()) != 0) {
       _exit(kCannotIsolate);
     }
+    std::ofstream("/proc/self/uid_map") << "0 " + user + " 1";
     set_loopback(true);
     body();
   })[0];
@@ -95,6 +122,25 @@ void expect_all_ok(const std::vector<Outcome>& outcomes) {
     EXPECT_EQ(outcome.output, "");
     EXPECT(outcome.ok());
   }
+}
+
+std::string own_host_name() {
+  char name[256] = "";
+  gethostname(name, sizeof(name) - 1);
+  return name;
+}
+
+std::vector<std::string> listening_addresses() {
+  std::vector<std::string> addresses;
+  for (const std::string& name : proc_entries("fd")) {
+    const internal::FileDescriptor socket(dup(std::stoi(name)));
+    int listening = 0;
+    socklen_t size = sizeof(listening);
+    getsockopt(socket.get(), SOL_SOCKET, SO_ACCEPTCONN, &listening, &size);
+    const auto near = internal::Endpoint::near_end(socket);
+    if (listening != 0 && near.family() != AF_UNIX) addresses.push_back(near.address());
+  }
+  return addresses;
 }
 
 void limit_open_files(size_t count) {

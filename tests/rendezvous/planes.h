@@ -29,6 +29,9 @@ class HeldPort {
   int number_;
 };
 
+// Listens on a free port of loopback, and unlike the library's sockets reaches a forked child.
+internal::FileDescriptor inheritable_listener();
+
 // A count that forked processes share, to order their steps without using what is under test.
 class Counter {
  public:
@@ -45,6 +48,11 @@ enum class Hosts { one, many };
 
 internal::Joined join(const HeldPort& port, int rank, int size, Hosts hosts = Hosts::one,
                       absl::Duration timeout = kPatience);
+// These replace this process's environment with "NAME=value NAME=value".
+void set_environment(const std::string& variables);
+internal::Joined join_with_variables(const std::string& variables, const internal::Settings& settings = {});
+// Checks that every rank can reach every other.
+void use(internal::Joined joined);
 // Calls `body` in `size` processes, each with a plane that has not been started.
 std::vector<Outcome> run_planes(int size, Hosts hosts, const std::function<void(ControlPlane&, int rank)>& body);
 
@@ -54,12 +62,15 @@ void send(ControlPlane& plane, int to, std::string payload, const std::string& t
 void greet_all(ControlPlane& plane);
 // Polls, and fails the test after kPatience.
 void await(const std::function<bool()>& condition);
-// Calls `body` in a process with a host name of its own, and a network that is only loopback. Where the user may not
-// make namespaces, it says so instead.
+// Calls `body` in a process that is root, with a host name of its own and a network that is only loopback. Where
+// the user may not make namespaces, it says so instead.
 void in_own_network(const std::string& host_name, const std::function<void()>& body);
 void set_loopback(bool up);
 // For use inside a test's process: all exited with 0, and printed nothing.
 void expect_all_ok(const std::vector<Outcome>& outcomes);
+std::string own_host_name();
+// The addresses on which this process listens for TCP.
+std::vector<std::string> listening_addresses();
 void limit_open_files(size_t count);
 // The entries of a folder under /proc/self.
 std::vector<std::string> proc_entries(const std::string& folder);

@@ -102,6 +102,15 @@ TEST_CASE("jobs that start at once each form their own worlds, also behind a she
         Words{"0 of 2", "0 of 2", "0 of 2", "0 of 3", "1 of 2", "1 of 2", "1 of 2", "1 of 3", "2 of 3"});
 }
 
+TEST_CASE("a program runs unchanged under Open MPI's mpirun") {
+  if (!absl::StrContains(run_program({"mpirun", "--version"}).output, "Open MPI")) {
+    WARN("skipped: Open MPI is not installed");
+    return;
+  }
+  check_outcome(run_program({"mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "3", SCRIPTED_RANK}), 0,
+                {"0 of 3\n", "1 of 3\n", "2 of 3\n"});
+}
+
 TEST_CASE("the rank that failed first is blamed, even if it exits after those that followed it") {
   const auto run_failing = [](const char* how) {
     return meshcomm({"run", "-n", "4", SCRIPTED_RANK, how}, {"MESHCOMM_DEVICE=cpu"});
