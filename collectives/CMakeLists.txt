@@ -9,6 +9,7 @@ meshcomm_sources(
     post_office.cc
     process_group.cc
     progress_thread.cc
+    refusal_ledger.cc
     roster.cc
     set_up.cc
     trace_file.cc

@@ -8,6 +8,7 @@
 #include "meshcomm/collectives/cuda_path.h"
 #include "meshcomm/collectives/group_health.h"
 #include "meshcomm/collectives/progress_thread.h"
+#include "meshcomm/collectives/refusal_ledger.h"
 #include "meshcomm/collectives/traffic_meter.h"
 
 namespace meshcomm::internal {
@@ -32,6 +33,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   const Roster& roster() const { return roster_; }
   uint64_t id() const { return id_; }
   GroupHealth& health() { return health_; }
+  RefusalLedger& refusals() { return refusals_; }
   const FlightRecorder& recorder() const { return recorder_; }
   bool spans_hosts() const { return spans_hosts_; }
 
@@ -93,6 +95,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   const bool is_observed_ = world_.trace || world_.marks_for_nsight;
   FlightRecorder recorder_{world_.trace != nullptr};
   GroupHealth health_;
+  RefusalLedger refusals_{id_};
 
   std::mutex opening_;  // Orders open() and end_waits().
   std::unique_ptr<Communicator> host_communicator_;

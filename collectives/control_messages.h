@@ -19,6 +19,7 @@ enum class Subject : uint8_t {
   world_aborted,  // Body: a status.
   knock,          // The sender has been waiting for the receiver in this channel for a while.
   write_trace,
+  call_refused,  // Body: a RefusalLedger's notice.
   // Questions.
   group_status,      // Answer: a status.
   activity,          // Answer: an Activity.

@@ -233,8 +233,14 @@ void WorldState::on_notice(GlobalRank from, const std::string& bytes) {
   if (notice.subject == Subject::write_trace) return context_.trace ? context_.trace->write_soon() : void();
   const std::scoped_lock lock(mutex_);
   if (notice.subject == Subject::knock) return answer_knock(from, notice.channel);
-  if (const auto found = channels_.find(notice.channel); found != channels_.end()) {
-    found->second->health().adopt(decode_status(notice.body));
+  const auto found = channels_.find(notice.channel);
+  if (found == channels_.end()) return;
+  GroupHealth& health = found->second->health();
+  if (notice.subject != Subject::call_refused) {
+    health.adopt(decode_status(notice.body));
+  } else if (const auto home = channels_.find(RefusalLedger::channel_of(notice.body)); home != channels_.end()) {
+    const absl::Status cause = home->second->refusals().hear(notice.body);
+    if (!cause.ok()) health.fail(cause).IgnoreError();
   }
 }
 

@@ -16,6 +16,7 @@ meshcomm_sources(
     placement.cc
     plan.cc
     program.cc
+    regrid.cc
     rounds.cc
     route.cc
     state_dict.cc

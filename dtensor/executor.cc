@@ -5,16 +5,28 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
+#include "meshcomm/collectives/refusal_ledger.h"
 #include "meshcomm/core/errors.h"
 #include "meshcomm/core/hash.h"
 #include "meshcomm/core/local_ops.h"
 #include "meshcomm/core/overlap.h"
 #include "meshcomm/dtensor/lowering.h"
+#include "meshcomm/dtensor/verdict.h"
 
 namespace meshcomm::internal {
 namespace {
 
 uint64_t fingerprint_of(const DeviceMesh& mesh) { return Grid::of(mesh.grid()).fingerprint(); }
+
+uint64_t fingerprint_of(const DeviceMesh& from, const DeviceMesh& to) {
+  return mix(fingerprint_of(from), fingerprint_of(to));
+}
+
+// The group that has every rank of both meshes. It is default-constructed outside a mesh that is both.
+ProcessGroup exchange_group(const DeviceMesh& from, const DeviceMesh& to) {
+  return fingerprint_of(from) == fingerprint_of(to) ? MeshState::of(to)->transfers
+                                                    : GroupAccess::transfer_group(to.world());
+}
 
 // Forgets the entry that was used longest ago.
 template <typename Value, size_t kCapacity>
@@ -53,7 +65,6 @@ struct Memory {
   std::mutex mutex;                                          // Guards the rest.
   RecentlyUsed<std::shared_ptr<LoweredRoute>, 1024> routes;  // By layouts, dtype, device and strides.
   RecentlyUsed<Tensor, 8> scratch;                           // By slice, device and stream.
-  absl::flat_hash_map<uint64_t, uint64_t> refusals;          // By pair of meshes.
 };
 
 uint64_t strides_key(const TensorState* local) {
@@ -69,7 +80,7 @@ class Execution {
         memory_(Memory::of(move.to.mesh)),
         source_(TensorAccess::state(move.from.local)),
         target_(TensorAccess::state(move.to.local)),
-        meshes_(mix(fingerprint_of(move.from.mesh), fingerprint_of(move.to.mesh))),
+        meshes_(fingerprint_of(move.from.mesh, move.to.mesh)),
         origin_{move.name, mix(Tiling::of(move.from.layout).fingerprint(), Tiling::of(move.to.layout).fingerprint())} {}
 
   absl::Status run() {
@@ -79,13 +90,22 @@ class Execution {
     const std::shared_ptr<LoweredRoute> route = find_route();
     Tensor scratch;
     if (status.ok() && route->scratch_bytes > 0) status = find_scratch(route->scratch_bytes, scratch);
+    const ProcessGroup exchanges = exchange_group(move_.from.mesh, move_.to.mesh);
+    const Groups groups{MeshState::of(move_.from.mesh), &mesh_, &exchanges};
+    RefusalLedger& ledger = RefusalLedger::of(exchanges);
     if (!status.ok()) [[unlikely]] {
-      route->program.refuse(reason_, options_, origin_);
+      route->program.tell_peers(groups, ledger.note_refusal(meshes_, as_peers_see_it(status)));
       return with_context(status, move_.name);
     }
+    const absl::StatusOr<uint64_t> refusals = ledger.note_call(meshes_);
+    if (!refusals.ok()) [[unlikely]] {
+      route->program.abandon(groups, refusals.status());
+      return refusals.status();
+    }
+    origin_.fingerprint = mix(origin_.fingerprint, *refusals);
     std::byte* const buffers[] = {source_ ? source_->data : nullptr, target_ ? target_->data : nullptr,
                                   scratch_data(scratch)};
-    status = route->program.run(buffers, options_, origin_);
+    status = route->program.run(buffers, options_, groups, origin_);
     if (device_.is_cuda()) status.Update(keep_until_done({source_tensor(), move_.to.local, scratch}, options_.stream));
     return status;
   }
@@ -97,7 +117,12 @@ class Execution {
   }
 
   const Tensor& source_tensor() const { return TensorAccess::state(moved_source_) ? moved_source_ : move_.from.local; }
-  bool within_one_mesh() const { return fingerprint_of(move_.from.mesh) == fingerprint_of(move_.to.mesh); }
+
+  absl::Status as_peers_see_it(const absl::Status& refusal) const {
+    return absl::FailedPreconditionError(absl::StrCat(move_.name, " was refused on ",
+                                                      name_rank(mesh_.world, mesh_.world.rank()),
+                                                      ", and not on every rank: ", refusal.message()));
+  }
 
   Device choose_device() const {
     if (target_ && !target_->device.is_meta()) return target_->device;
@@ -107,7 +132,6 @@ class Execution {
 
   absl::Status prepare_tensors() {
     if (source_ && source_->device.is_meta()) {
-      reason_ = "refused: the source is a meta tensor";
       return absl::FailedPreconditionError(absl::StrCat("the source is a meta tensor on global rank ",
                                                         mesh_.world.rank().value(), ", so it has no values."));
     }
@@ -117,24 +141,20 @@ class Execution {
     }
     if (target_ == nullptr) return absl::OkStatus();
     if (target_->device.is_meta()) return give_storage(move_.to.local, mesh_.world, device_, options_.stream);
-    if (target_->overlaps_itself) {
-      reason_ = "refused: the target overlaps itself";
-      return self_overlap_error(*target_);
-    }
+    if (target_->overlaps_itself) return self_overlap_error(*target_);
     aliased_ = source_ && overlap(*source_, *target_);
     return absl::OkStatus();
   }
 
+  bool source_spans_transfers() const { return MeshState::of(move_.from.mesh)->spans_transfers; }
   uint64_t device_key() const { return std::hash<Device>()(device_); }
 
   std::shared_ptr<LoweredRoute> find_route() {
-    const uint64_t kind = device_key() << 8 | static_cast<uint64_t>(move_.to.dtype) << 1 | (aliased_ ? 1 : 0);
+    const uint64_t kind = device_key() << 8 | static_cast<uint64_t>(move_.to.dtype) << 3 | (aliased_ ? 1 : 0) |
+                          (source_spans_transfers() ? 2 : 0) | (mesh_.spans_transfers ? 4 : 0);
     const uint64_t key =
         mix(mix(mix(origin_.fingerprint, meshes_), kind), mix(strides_key(source_), strides_key(target_)));
     const std::scoped_lock lock(memory_.mutex);
-    if (const auto refused = memory_.refusals.find(meshes_); refused != memory_.refusals.end()) {
-      origin_.fingerprint = mix(origin_.fingerprint, refused->second);
-    }
     std::shared_ptr<LoweredRoute>& route = memory_.routes[key];
     if (!route) [[unlikely]]
       route = std::make_shared<LoweredRoute>(plan());
@@ -143,10 +163,10 @@ class Execution {
 
   LoweredRoute plan() const {
     const GlobalRank rank = mesh_.world.rank();
-    const Route route{rank, move_.to.dtype,
-                      plan_stages(move_.from.layout, move_.to.layout, rank, {memory_.hosts, mesh_.spans_transfers})};
-    return lower(route, {mesh_, within_one_mesh() ? mesh_.transfers : GroupAccess::transfer_group(mesh_.world), device_,
-                         source_ ? source_->strides : Shape(), target_ ? target_->strides : Shape(), aliased_});
+    const Surroundings surroundings{memory_.hosts, source_spans_transfers(), mesh_.spans_transfers};
+    const Route route{rank, move_.to.dtype, plan_stages(move_.from.layout, move_.to.layout, rank, surroundings)};
+    return lower(route,
+                 {device_, source_ ? source_->strides : Shape(), target_ ? target_->strides : Shape(), aliased_});
   }
 
   absl::Status find_scratch(int64_t bytes, Tensor& scratch) {
@@ -177,7 +197,6 @@ class Execution {
   Device device_ = Device::cpu();
   Tensor moved_source_;
   bool aliased_ = false;
-  const char* reason_ = "refused: no memory for its part";  // What the peers are told if this rank fails.
 };
 
 }  // namespace
@@ -199,9 +218,9 @@ absl::Status give_storage(const Tensor& meta, const World& world, Device device,
 absl::Status execute(const Move& move, const CallOptions& options) { return Execution(move, options).run(); }
 
 absl::Status refuse(const char* name, const DeviceMesh& from, const DeviceMesh& to, const absl::Status& cause) {
-  Memory& memory = Memory::of(to);
-  const std::scoped_lock lock(memory.mutex);
-  ++memory.refusals[mix(fingerprint_of(from), fingerprint_of(to))];
+  if (MeshState::of(from)->position || MeshState::of(to)->position) {
+    RefusalLedger::of(exchange_group(from, to)).note_refusal(fingerprint_of(from, to), cause);
+  }
   return with_context(cause, name);
 }
 

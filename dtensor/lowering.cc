@@ -28,7 +28,7 @@ class Lowering {
         exchange(*stage, current, next);
       } else if (stage->pattern == Pattern::broadcast) {
         const Tensor tensor = program_.view(next.place, local_shape(stage->to), route_.dtype, next.strides);
-        program_.communicate(setting_.mesh.group(stage->dims), {op::Broadcast{tensor, stage->receives[0].peer}});
+        program_.communicate({stage->dims}, {op::Broadcast{tensor, stage->receives[0].peer}});
       } else {
         collective(*stage, current, next);
       }
@@ -123,12 +123,7 @@ class Lowering {
   // Whether plain cuts give every rank the same shape. One rank's own parcels cannot tell it that.
   static bool divides_evenly(const Layout& layout) {
     for (size_t dim = 0; dim < layout.shape().size(); ++dim) {
-      int64_t parts = 1;
-      for (const Cut& cut : Tiling::of(layout).cuts(dim)) {
-        if (!cut.divides_like(Cut(cut.mesh_dim(), cut.parts(), {}))) return false;
-        parts *= cut.parts();
-      }
-      if (layout.shape()[dim] % parts != 0) return false;
+      if (!Tiling::of(layout).divides_evenly(dim)) return false;
     }
     return true;
   }
@@ -136,7 +131,7 @@ class Lowering {
   void collective(const Stage& stage, const Array& from, const Array& to) {
     const Message in = outgoing(from, stage.sends);
     const Message out = message_for(to, stage.receives);
-    program_.communicate(setting_.mesh.group(stage.dims), {operation(stage, view(in), view(out))});
+    program_.communicate({stage.dims, stage.on_source_mesh}, {operation(stage, view(in), view(out))});
     deliver(to, stage.receives, out);
   }
 
@@ -162,7 +157,7 @@ class Lowering {
                                              : Message{scratch_.take(bytes(count)), count});
       ops.emplace_back(op::Recv{view(arrivals.back()), parcel.peer});
     }
-    program_.communicate(setting_.exchanges, std::move(ops));
+    program_.communicate({}, std::move(ops));
 
     if (!stage.folds.empty()) return reduce_arrivals(stage, arrivals, to);
     for (size_t at = 0; at < arrivals.size(); ++at) {

@@ -2,7 +2,6 @@
 
 #include "meshcomm/dtensor/program.h"
 #include "meshcomm/dtensor/route.h"
-#include "meshcomm/mesh/mesh_state.h"
 
 namespace meshcomm::internal {
 
@@ -11,8 +10,6 @@ enum Buffer { kSource, kTarget, kScratch };
 
 // What a route runs on.
 struct Setting {
-  const MeshState& mesh;   // The target's, which runs the collectives.
-  ProcessGroup exchanges;  // For sends and recvs.
   Device device;
   Shape source_strides, target_strides;
   bool aliased;  // The source and the target share memory, so the source is set aside first.

@@ -27,7 +27,7 @@ int64_t bytes_with_others(const Route& route, const std::vector<Parcel>& parcels
 }
 
 Payload payload_of(const Route& route, const Stage& stage) {
-  const int64_t others = internal::Tiling::of(stage.to).grid().count(stage.dims) - 1;
+  const int64_t others = stage.grid().count(stage.dims) - 1;
   const Payload direct{bytes_with_others(route, stage.sends), bytes_with_others(route, stage.receives)};
   switch (stage.pattern) {
     case Pattern::all_gather:
@@ -65,7 +65,7 @@ std::string describe(const internal::Region& region) {
 
 std::string describe_collective(const Route& route, const Stage& stage) {
   constexpr const char* kNames[] = {"", "all_gather", "all_to_all", "reduce_scatter", "all_reduce", "broadcast"};
-  const internal::Grid& grid = internal::Tiling::of(stage.to).grid();
+  const internal::Grid& grid = stage.grid();
   std::string text = kNames[static_cast<int>(stage.pattern)];
   if (!stage.folds.empty()) absl::StrAppend(&text, " (", to_string(stage.folds[0].op), ")");
   if (stage.pattern == Pattern::broadcast) absl::StrAppend(&text, " from rank ", stage.receives[0].peer.value());

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <limits>
 
+#include "meshcomm/collectives/refusal_ledger.h"
 #include "meshcomm/core/local_ops.h"
 #include "meshcomm/core/shape_math.h"
 
@@ -171,14 +172,15 @@ Tensor Program::view(Place place, Dims shape, DType dtype, Dims strides) {
   return tensor;
 }
 
-void Program::communicate(ProcessGroup group, std::vector<Op> ops) {
-  if (!ops.empty()) steps_.emplace_back(Batch{std::move(group), std::move(ops)});
+void Program::communicate(Groups::Via via, std::vector<Op> ops) {
+  if (!ops.empty()) steps_.emplace_back(Batch{std::move(via), std::move(ops)});
 }
 
 struct Program::Runner {
   absl::Span<std::byte* const> buffers;
   Device device;
   const CallOptions& options;
+  const Groups& groups;
   Origin origin;
 
   std::byte* at(Place place) const { return buffers[place.buffer] + place.offset; }
@@ -202,42 +204,35 @@ struct Program::Runner {
   absl::Status operator()(const Cast& step) const {
     return cast_buffer(at(step.to), step.to_dtype, at(step.from), step.from_dtype, step.count, device, options.stream);
   }
-  absl::Status operator()(const Batch& step) const { return GroupAccess::run(step.group, step.ops, options, origin); }
+  absl::Status operator()(const Batch& step) const {
+    return GroupAccess::run(groups[step.via], step.ops, options, origin);
+  }
 };
 
-absl::Status Program::run(absl::Span<std::byte* const> buffers, const CallOptions& options, Origin origin) {
-  const Runner runner{buffers, device_, options, origin};
+absl::Status Program::run(absl::Span<std::byte* const> buffers, const CallOptions& options, const Groups& groups,
+                          Origin origin) {
+  const Runner runner{buffers, device_, options, groups, origin};
   for (const auto& [tensor, place] : views_) TensorAccess::state(tensor)->data = runner.at(place);
-  for (auto step = steps_.begin(); step != steps_.end(); ++step) {
-    absl::Status status = std::visit(runner, *step);
+  for (size_t step = 0; step < steps_.size(); ++step) {
+    absl::Status status = std::visit(runner, steps_[step]);
     if (status.ok()) [[likely]]
       continue;
-    // The peers of later batches would otherwise wait for this rank until their deadline.
-    for (++step; step != steps_.end(); ++step) {
-      if (const auto* batch = std::get_if<Batch>(&*step)) GroupAccess::fail(batch->group, status).IgnoreError();
-    }
+    abandon(groups, status, step + 1);
     return status;
   }
   return absl::OkStatus();
 }
 
-void Program::refuse(const char* reason, CallOptions options, Origin origin) const {
-  options.label = reason;
-  const Tensor nothing = *Tensor::view(nullptr, {0}, DType::uint8, device_);
+void Program::tell_peers(const Groups& groups, const std::string& notice) const {
   for (const auto& step : steps_) {
-    const auto* batch = std::get_if<Batch>(&step);
-    if (batch == nullptr) continue;
-    std::vector<Op> ops;
-    for (const Op& op : batch->ops) {
-      if (const auto* send = std::get_if<op::Send>(&op)) {
-        ops.emplace_back(op::Send{nothing, send->to});
-      } else if (const auto* recv = std::get_if<op::Recv>(&op)) {
-        ops.emplace_back(op::Recv{nothing, recv->from});
-      } else {
-        ops.emplace_back(op::Barrier{});
-      }
-    }
-    GroupAccess::run(batch->group, ops, options, origin).IgnoreError();
+    if (const auto* batch = std::get_if<Batch>(&step))
+      RefusalLedger::tell_peers(groups[batch->via], batch->ops, notice);
+  }
+}
+
+void Program::abandon(const Groups& groups, const absl::Status& cause, size_t first_step) const {
+  for (const auto& step : absl::MakeSpan(steps_).subspan(first_step)) {
+    if (const auto* batch = std::get_if<Batch>(&step)) GroupAccess::fail(groups[batch->via], cause).IgnoreError();
   }
 }
 

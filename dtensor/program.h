@@ -8,6 +8,7 @@
 #include "meshcomm/core/box_copy.h"
 #include "meshcomm/core/tensor_state.h"
 #include "meshcomm/dtensor/tiling.h"
+#include "meshcomm/mesh/mesh_state.h"
 
 namespace meshcomm::internal {
 
@@ -30,6 +31,22 @@ struct Array {
   std::optional<Place> flat(const Region& region) const;
 };
 
+// The groups that a Program is given when it runs. It holds none, so a cached one keeps no mesh alive.
+struct Groups {
+  // Names one of them: a mesh's group over `dims`, or with no dims the one for sends and recvs.
+  struct Via {
+    MeshDims dims = {};
+    bool on_source_mesh = false;
+  };
+
+  const ProcessGroup& operator[](const Via& via) const {
+    return via.dims.empty() ? *exchanges : (via.on_source_mesh ? source : target)->group(via.dims);
+  }
+
+  const MeshState *source = nullptr, *target = nullptr;
+  const ProcessGroup* exchanges = nullptr;
+};
+
 // A list of local steps and batches of operations, written once and run on any buffers without allocating. One thread
 // at a time may run it.
 class Program {
@@ -47,13 +64,16 @@ class Program {
 
   // An argument for communicate(). Each run points it at that run's buffer.
   Tensor view(Place place, Dims shape, DType dtype, Dims strides = {});
-  void communicate(ProcessGroup group, std::vector<Op> ops);
+  void communicate(Groups::Via via, std::vector<Op> ops);
 
   bool empty() const { return steps_.empty(); }
-  absl::Status run(absl::Span<std::byte* const> buffers, const CallOptions& options, Origin origin);
-  // For a rank that cannot do its part. It makes each batch with no data and with `reason` as the label, so that its
-  // peers fail at once and show it. If they all refuse for that reason, the groups stay in order.
-  void refuse(const char* reason, CallOptions options, Origin origin) const;
+  // Only a program that communicates needs the last two.
+  absl::Status run(absl::Span<std::byte* const> buffers, const CallOptions& options, const Groups& groups = {},
+                   Origin origin = {});
+  // In place of run(), on a rank that refuses the call: sends the peers of each batch a RefusalLedger's notice.
+  void tell_peers(const Groups& groups, const std::string& notice) const;
+  // Fails the groups of the batches from `first_step` on, whose peers would otherwise wait until their deadline.
+  void abandon(const Groups& groups, const absl::Status& cause, size_t first_step = 0) const;
 
  private:
   struct Copies {
@@ -79,7 +99,7 @@ class Program {
     int64_t count;
   };
   struct Batch {
-    ProcessGroup group;
+    Groups::Via via;
     std::vector<Op> ops;
   };
   struct Runner;

@@ -7,6 +7,7 @@
 #include "meshcomm/core/reduction.h"
 #include "meshcomm/core/status_macros.h"
 #include "meshcomm/dtensor/pairing.h"
+#include "meshcomm/dtensor/regrid.h"
 
 namespace meshcomm::internal {
 namespace {
@@ -39,11 +40,13 @@ struct UndoneCuts {
 
 class Planner {
  public:
-  Planner(GlobalRank rank, const Surroundings& surroundings) : rank_(rank), surroundings_(surroundings) {}
+  Planner(GlobalRank rank, const Surroundings& surroundings, bool on_source_mesh = false)
+      : rank_(rank), surroundings_(surroundings), on_source_mesh_(on_source_mesh) {}
 
   Stages plan(const Layout& from, const Layout& to) const {
     const Roles roles(from, to);
-    if (std::optional<Stages> stages = as_collectives(from, to, roles)) return *std::move(stages);
+    std::optional<Stages> stages = roles.same_grid ? as_collectives(from, to, roles) : between_meshes(from, to, roles);
+    if (stages) return *std::move(stages);
     if (!roles.reduced.empty() && !roles.target_replicas.empty() && !to.shape().empty()) {
       const Layout scattered = without_replicas(from, to, roles);
       return joined(plan(from, scattered), plan(scattered, to));
@@ -53,11 +56,50 @@ class Planner {
 
  private:
   bool has_group(const Grid& grid, const MeshDims& dims) const {
-    return dims.size() == 1 || (surroundings_.has_whole_group && dims == grid.wide_dims());
+    const bool has_whole =
+        on_source_mesh_ ? surroundings_.source_has_whole_group : surroundings_.target_has_whole_group;
+    return dims.size() == 1 || (has_whole && dims == grid.wide_dims());
   }
 
+  // Two meshes have a group in common only if they are of the same ranks. A Partial target is left out, because what
+  // each rank gets of one depends on whether the grid is the same.
+  std::optional<Stages> between_meshes(const Layout& from, const Layout& to, const Roles& roles) const {
+    const auto is_partial = [](const Placement& placement) { return std::holds_alternative<Partial>(placement); };
+    if (std::any_of(to.placements().begin(), to.placements().end(), is_partial)) return std::nullopt;
+    if (to.grid().ranks().size() == 1 || !have_same_ranks(Tiling::of(from).grid(), Tiling::of(to).grid()))
+      return std::nullopt;
+    const Planner on_source(rank_, surroundings_, true);
+    std::optional<Stages> stages;
+    if (const std::optional<Layout> before = on_finer_grid(from, to.grid()))
+      stages = as_collectives(*before, to, Roles(*before, to));
+    if (const std::optional<Layout> after = stages ? std::nullopt : on_finer_grid(to, from.grid())) {
+      stages = on_source.as_collectives(from, *after, Roles(from, *after));
+    }
+    if (!stages && roles.reduced.empty()) stages = over_all_ranks(from, to, roles);
+    return stages ? stages : on_source.over_all_ranks(from, to, roles);
+  }
+
+  // For two grids of the same ranks in any order. Only the source's own group adds its terms in the right order.
+  std::optional<Stages> over_all_ranks(const Layout& from, const Layout& to, const Roles& roles) const {
+    const Grid& grid = Tiling::of(on_source_mesh_ ? from : to).grid();
+    const MeshDims dims = grid.wide_dims();
+    const bool is_whole = Tiling::of(to).sharding_dims().empty();
+    if (!has_group(grid, dims) || !roles.source_replicas.empty() || (!is_whole && !roles.target_replicas.empty())) {
+      return std::nullopt;
+    }
+    if (!roles.reduced.empty()) {
+      if (dims.size() > 1) return std::nullopt;
+      return collective(is_whole ? Pattern::all_reduce : Pattern::reduce_scatter, from, to, dims);
+    }
+    for (size_t dim = 0; dim < from.shape().size(); ++dim) {
+      if (!Tiling::of(from).cuts(dim).empty() && !Tiling::of(to).cuts(dim).empty()) return std::nullopt;
+    }
+    return collective(is_whole ? Pattern::all_gather : Pattern::all_to_all, from, to, dims);
+  }
+
+  // The layouts are on one grid.
   std::optional<Stages> as_collectives(const Layout& from, const Layout& to, const Roles& roles) const {
-    if (!roles.same_grid || roles.blank) return std::nullopt;
+    if (roles.blank) return std::nullopt;
     const UndoneCuts undone(from, to);
     const auto all_in = [](const MeshDims& dims, const MeshDims& set) {
       return std::all_of(dims.begin(), dims.end(), [&](int dim) { return contains(set, dim); });
@@ -86,15 +128,16 @@ class Planner {
   }
 
   Stages collective(Pattern pattern, const Layout& from, const Layout& to, const MeshDims& dims) const {
-    const Tiling& source = Tiling::of(from);
-    const Tiling& target = Tiling::of(to);
-    const Grid& grid = target.grid();
+    const auto region = [](const Layout& layout, GlobalRank rank) {
+      return Tiling::of(layout).region(*Tiling::of(layout).grid().position(rank));
+    };
+    Stages stages = {{.pattern = pattern, .from = from, .to = to, .dims = dims, .on_source_mesh = on_source_mesh_}};
+    Stage& stage = stages[0];
+    const Grid& grid = stage.grid();
     const std::optional<int> position = grid.position(rank_);
-    Stages stages;
-    if (!position) return stages;
-    Stage& stage = stages.emplace_back(Stage{pattern, from, to, dims});
-    const Region held = source.region(*position);
-    const Region wanted = target.region(*position);
+    if (!position) return {};
+    const Region held = region(from, rank_);
+    const Region wanted = region(to, rank_);
     const bool sends_to_each = pattern == Pattern::all_to_all || pattern == Pattern::reduce_scatter;
     const bool receives_from_each = pattern == Pattern::all_to_all || pattern == Pattern::all_gather;
     if (!sends_to_each) stage.sends.push_back({rank_, Overlap(held, wanted).at_sender});
@@ -105,10 +148,9 @@ class Planner {
     if (!sends_to_each && !receives_from_each) return stages;
     const int first = grid.first(*position, dims);
     for (int index = 0; index < grid.count(dims); ++index) {
-      const int member = first + grid.offset(index, dims);
-      const GlobalRank peer = grid.ranks()[member];
-      if (sends_to_each) stage.sends.push_back({peer, Overlap(held, target.region(member)).at_sender});
-      if (receives_from_each) stage.receives.push_back({peer, Overlap(source.region(member), wanted).at_receiver});
+      const GlobalRank peer = grid.ranks()[first + grid.offset(index, dims)];
+      if (sends_to_each) stage.sends.push_back({peer, Overlap(held, region(to, peer)).at_sender});
+      if (receives_from_each) stage.receives.push_back({peer, Overlap(region(from, peer), wanted).at_receiver});
     }
     return stages;
   }
@@ -184,6 +226,7 @@ class Planner {
 
   const GlobalRank rank_;
   const Surroundings& surroundings_;
+  const bool on_source_mesh_;  // Whose groups its collectives use.
 };
 
 }  // namespace

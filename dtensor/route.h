@@ -35,10 +35,13 @@ enum class Pattern {
 struct Stage {
   Pattern pattern;
   Layout from, to;
-  MeshDims dims = {};  // Those of `to` that a collective runs over.
+  MeshDims dims = {};  // Those of grid() that a collective runs over.
   std::vector<Parcel> sends = {}, receives = {};
   std::vector<Fold> folds = {};
   std::optional<ReduceOp> blank = {};  // The op whose identity goes wherever no parcel does.
+  bool on_source_mesh = false;         // Whether it uses a group of the source's mesh, and not of the target's.
+
+  const Grid& grid() const { return Tiling::of(on_source_mesh ? from : to).grid(); }
 };
 
 struct Route {
@@ -50,7 +53,8 @@ struct Route {
 // What the planner knows beyond the two layouts. Every rank must be given the same.
 struct Surroundings {
   const Hosts& hosts;
-  bool has_whole_group = true;  // Whether the target mesh can run a collective over all its dims at once.
+  // Whether each mesh can run a collective over all its dims at once.
+  bool source_has_whole_group = true, target_has_whole_group = true;
 };
 
 // Whether a tensor of `dtype` can have `layout`'s Partials.

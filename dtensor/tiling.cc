@@ -87,6 +87,15 @@ const Tiling& Tiling::of(const Layout& layout) {
   return layout.tiling_ ? *layout.tiling_ : *blank;
 }
 
+bool Tiling::divides_evenly(size_t dim) const {
+  int64_t parts = 1;
+  for (const Cut& cut : cuts_[dim]) {
+    if (!cut.divides_like(Cut(cut.mesh_dim(), cut.parts(), {}))) return false;
+    parts *= cut.parts();
+  }
+  return shape_[dim] % parts == 0;
+}
+
 Region Tiling::region(int position) const {
   Region region(shape_.size());
   for (size_t dim = 0; dim < shape_.size(); ++dim) {

@@ -33,6 +33,8 @@ class Tiling {
   uint64_t fingerprint() const { return fingerprint_; }
   // The cuts of one tensor dim, the first to cut first.
   const std::vector<Cut>& cuts(size_t dim) const { return cuts_[dim]; }
+  // Whether they are plain, and leave every rank the same length.
+  bool divides_evenly(size_t dim) const;
   // The mesh dims that cut. Counting through them row-major goes through the tensor roughly in order.
   const MeshDims& sharding_dims() const { return sharding_dims_; }
 

@@ -70,7 +70,7 @@ absl::StatusOr<Work> TransferState::start_on_cpu(const CallOptions& options) con
   Work last;
   const auto queue = [&](Program& program) {
     return GroupAccess::start_task(group_,
-                                   [pipeline = pipeline_, &program] { return program.run(pipeline->buffers, {}, {}); });
+                                   [pipeline = pipeline_, &program] { return program.run(pipeline->buffers, {}); });
   };
   for (Pipeline::Round& round : pipeline_->rounds) {
     if (!round.pack.empty()) MESHCOMM_RETURN_IF_ERROR(queue(round.pack).status());
@@ -101,7 +101,7 @@ absl::StatusOr<Work> TransferState::start_on_gpu(CallOptions options) const {
 
 // The other members count on this one's next batch.
 absl::Status TransferState::run_locally(Program& program, const CallOptions& options) const {
-  const absl::Status status = program.run(pipeline_->buffers, options, origin_);
+  const absl::Status status = program.run(pipeline_->buffers, options);
   return status.ok() ? status : GroupAccess::fail(group_, status);
 }
 

@@ -1,3 +1,4 @@
+#include "absl/time/clock.h"
 #include "meshcomm/dtensor/state_dict.h"
 #include "tests/dtensor/samples.h"
 #include "tests/support/catch.h"
@@ -118,6 +119,52 @@ TEST_CASE("a call that every rank is refused leaves the mesh working") {
     EXPECT_ERROR(tensor.copy_from({}), kInvalidArgument, "default-constructed");
     EXPECT_EQ(values_of(VALUE(tensor.full_tensor())), iota(4));
   });
+}
+
+TEST_CASE("a call that is refused for a different reason on each rank leaves the meshes working") {
+  on_ranks(4, [](const World& world) {
+    const DeviceMesh mesh = mesh_of(world, "tp=4");
+    const DTensor tensor = VALUE(DTensor::distribute(tensor_of(world, iota(4), {4}), mesh, {Shard{0}}));
+    const DTensor hollow = VALUE(DTensor::meta(mesh, {Shard{0}}, {4}, DType::int64));
+    const Tensor repeated =
+        VALUE(Tensor::view(VALUE(tensor.to_local()).data(), {4}, DType::int64, world.device(), {0}));
+    for (const DeviceMesh& other : {mesh, mesh_of(world, "a=2,b=2")}) {
+      const Placements replicated(other.grid().dims().size());
+      const DTensor whole = VALUE(DTensor::empty(other, replicated, {4}, DType::int64));
+      for (int turn = 0; turn < 4; ++turn) {
+        switch ((world.rank().value() + turn) % 4) {
+          case 0:
+            EXPECT_ERROR(whole.copy_from(hollow), kFailedPrecondition, "meta tensor");
+            break;
+          case 1:
+            EXPECT_ERROR(VALUE(DTensor::from_local(repeated, other, replicated, {4})).copy_from(tensor),
+                         kInvalidArgument, "overlaps itself");
+            break;
+          case 2:
+            EXPECT_ERROR(tensor.redistribute(other, placed("R,R,R")), kInvalidArgument, "one placement for each");
+            break;
+          default:
+            EXPECT_ERROR(VALUE(DTensor::empty(other, replicated, {5}, DType::int64)).copy_from(tensor),
+                         kInvalidArgument, "must be equal");
+        }
+        EXPECT_OK(whole.copy_from(tensor));
+        EXPECT_EQ(values_of(VALUE(whole.to_local())), iota(4));
+      }
+    }
+  });
+}
+
+TEST_CASE("a meta source on another mesh is named on every rank, whichever comes first") {
+  const bool source_is_late = GENERATE(false, true);
+  require_all_ok(run_ranks({4}, [&](const World& world) {
+    const DeviceMesh first = VALUE(DeviceMesh::create(world, {{"fsdp", 2}}, global_ranks({0, 1})));
+    const DeviceMesh second = VALUE(DeviceMesh::create(world, {{"tp", 2}}, global_ranks({2, 3})));
+    const DTensor target = VALUE(DTensor::meta(second, {Shard{1}}, {4, 4}, DType::int64));
+    if (first.coordinate().has_value() == source_is_late) absl::SleepFor(absl::Milliseconds(50));
+    absl::Status status = target.copy_from(VALUE(DTensor::meta(first, {Shard{0}}, {4, 4}, DType::int64)));
+    status.Update(world.close());  // On a GPU, the call itself may only have been queued.
+    EXPECT_ERROR(status, kFailedPrecondition, "DTensor::copy_from", "the source is a meta tensor on global rank");
+  }));
 }
 
 TEST_CASE("a gradient norm by is_primary counts a replicated tensor once") {

@@ -17,6 +17,17 @@ DTensor spread(const World& world, const DeviceMesh& mesh, const char* placement
   return VALUE(DTensor::distribute(tensor_of(world, iota(product(shape)), shape), mesh, placed(placements)));
 }
 
+// The same ranks, with the dims reordered and some of them merged.
+DeviceMesh regridded(const DeviceMesh& mesh, Random& shared) {
+  std::vector<std::string> names;
+  for (const MeshDim& dim : mesh.grid().dims()) names.push_back(dim.name);
+  std::shuffle(names.begin(), names.end(), shared);
+  const DeviceMesh turned = VALUE(mesh.slice(names));
+  std::shuffle(names.begin(), names.end(), shared);
+  names.resize(pick(shared, 0, static_cast<int>(names.size())));
+  return names.empty() ? turned : VALUE(turned.flatten(names, "merged"));
+}
+
 void check_move(const World& world, const Sample& source, const DeviceMesh& mesh, const Layout& to, Random& own) {
   const Layout& from = source.tensor.layout();
   const Context context(to_string(from) + " to " + to_string(to));
@@ -39,15 +50,16 @@ TEST_CASE("random layouts reach each other between random meshes, with the fewes
   on_ranks(size, [](const World& world) {
     Random shared(world.size());
     Random own(100 + world.rank().value());
-    for (int round = 0; round < rounds_on(world, 40); ++round) {
+    for (int round = 0; round < rounds_on(world, 50); ++round) {
       const DeviceMesh first = random_mesh(world, shared);
-      const DeviceMesh second = random_mesh(world, shared);
+      const DeviceMesh second = round % 2 == 0 ? random_mesh(world, shared) : regridded(first, shared);
       for (int turn = 0; turn < 30; ++turn) {
         const Shape shape = random_shape(shared);
-        const Layout from = random_layout(shared, first.grid(), shape, random_ops(shared));
+        const DeviceMesh& origin = turn % 3 == 1 ? second : first;
+        const Layout from = random_layout(shared, origin.grid(), shape, random_ops(shared));
         const DeviceMesh& mesh = turn % 3 == 0 ? second : first;
         const Layout to = random_layout(shared, mesh.grid(), shape, random_ops(shared));
-        const Sample source = sample_of(first, from, own);
+        const Sample source = sample_of(origin, from, own);
         check_move(world, source, mesh, to, own);
         if (turn % 3 != 0) continue;
         const GlobalRank owner = mesh.grid().ranks()[shared() % mesh.grid().ranks().size()];
@@ -130,6 +142,36 @@ TEST_CASE("a pattern with a name crosses the seam as one collective") {
       EXPECT_EQ(GroupAccess::traffic(world).collectives, before.collectives + 1);
       EXPECT_EQ(GroupAccess::traffic(world).point_to_point, before.point_to_point);
     }
+  });
+}
+
+TEST_CASE("between two meshes of the same ranks, a pattern with a name is one collective") {
+  on_ranks(4, [](const World& world) {
+    const DeviceMesh square = VALUE(DeviceMesh::create(world, {{"dp", 2}, {"tp", 2}}));
+    const DeviceMesh turned = VALUE(square.slice({"tp", "dp"}));
+    const DeviceMesh flat = VALUE(square.flatten({"dp", "tp"}, "all"));
+    const DeviceMesh shuffled = VALUE(DeviceMesh::create(world, {{"all", 4}}, global_ranks({2, 0, 3, 1})));
+    const auto check = [&](const DeviceMesh& before, const char* from, const DeviceMesh& after, const char* to) {
+      const DTensor source = spread(world, before, from, {8, 7});
+      const Context context(to_string(source) + " to " + to + " on " + to_string(after.grid()));
+      const internal::Traffic earlier = GroupAccess::traffic(world);
+      const DTensor result = VALUE(source.redistribute(after, placed(to)));
+      EXPECT_EQ(GroupAccess::traffic(world).collectives, earlier.collectives + 1);
+      EXPECT_EQ(GroupAccess::traffic(world).point_to_point, earlier.point_to_point);
+      EXPECT_EQ(values_of(VALUE(result.full_tensor())), iota(56));
+    };
+    check(shuffled, "S(1)", square, "R,R");
+    check(shuffled, "S(1)", turned, "R,R");
+    check(turned, "S(0),S(1)", shuffled, "R");
+    check(shuffled, "S(1)", square, "S(0),S(0)");
+    check(shuffled, "P", square, "S(0),S(1)");
+    check(flat, "P", square, "R,R");
+    // These run along one dim of the square.
+    check(flat, "S(0)", square, "S(0),R");
+    check(square, "S(0),S(1)", flat, "S(0)");
+    check(square, "S(0),P", flat, "S(0)");
+    check(square, "R,P", flat, "R");
+    check(square, "S(1),S(0)", turned, "R,S(1)");
   });
 }
 
