@@ -38,10 +38,7 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
     if (roster.size() > 1) nccl_.emplace(gpu, api, roster.rank(), roster.size(), static_cast<Supervisor&>(*this));
   }
 
-  ~NcclPath() override {
-    disconnect();
-    destroy_stream();
-  }
+  ~NcclPath() override { disconnect(); }
 
   // Nobody goes on, and perhaps closes, while another member's NCCL is still connecting.
   absl::Status connect() override {
@@ -60,13 +57,6 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
   }
 
   absl::Status queue(Batch& batch, const CallOptions& options, Work* started) override;
-
-  absl::StatusOr<Stream> own_stream_after(Stream stream) override {
-    const cuda::DeviceScope scope(gpu_);
-    MESHCOMM_RETURN_IF_ERROR(scope.status());
-    MESHCOMM_RETURN_IF_ERROR(branch_from(stream));
-    return stream_;
-  }
 
   std::string answer(GroupRank asker, const std::string& question) override { return audit_.answer(asker, question); }
 
@@ -112,7 +102,7 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
   }
 
   void free_resources() override {
-    destroy_stream();
+    stream_.reset();
     const cuda::DeviceScope scope(gpu_);
     gpu_.release_finished(true);
     if (nccl_) nccl_->free_unused_handles();
@@ -128,13 +118,10 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
   // Puts the group's stream after what is now on the caller's. Under capture, that draws it into the graph.
   absl::Status branch_from(Stream stream) {
     if (stream_ == nullptr) {
-      constexpr int kAboveCompute = -1;
-      const cuda::BesideCapture beside_capture(gpu_.api());
-      MESHCOMM_RETURN_IF_ERROR(gpu_.check(
-          gpu_.api().stream_create_with_priority(&stream_, cudaStreamNonBlocking, kAboveCompute), "create a stream"));
+      MESHCOMM_ASSIGN_OR_RETURN(stream_, cuda::make_stream(gpu_.device()));
     }
     MESHCOMM_ASSIGN_OR_RETURN(const std::shared_ptr<cuda::Event> ready, gpu_.record(stream));
-    return ready->make_wait(stream_);
+    return ready->make_wait(stream_.get());
   }
 
   absl::Status queue_on(Stream handle, Batch& batch, Queued& queued) {
@@ -186,12 +173,6 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
     const std::string waited = absl::FormatDuration(timeout);
     report_error(absl::DeadlineExceededError(absl::StrCat("its stream did not come to it in ", waited, ".")))
         .IgnoreError();
-  }
-
-  void destroy_stream() {
-    if (stream_ == nullptr) return;
-    const cuda::DeviceScope scope(gpu_);
-    gpu_.api().stream_destroy(std::exchange(stream_, nullptr));
   }
 
   // ---- Supervisor ----
@@ -251,7 +232,7 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
   ChainAudit audit_;
   std::atomic<bool> is_capturing_ = false;      // A call is logged before the backend counts its graph.
   cuda::StreamOrder order_;                     // A group's calls run in issue order, packing included.
-  Stream stream_ = nullptr;                     // For start(); made by the first.
+  std::shared_ptr<CUstream_st> stream_;         // For start(); made by the first.
   std::optional<nccl::NcclCommunicator> nccl_;  // A group of one has none.
 };
 
@@ -326,7 +307,7 @@ absl::Status NcclPath::queue(Batch& batch, const CallOptions& options, Work* sta
   Queued queued{.timeout = options.timeout.value_or(channel_.world().timeout)};
   absl::Status status = scope.status();
   if (status.ok() && on_own_stream) status = branch_from(options.stream);
-  if (status.ok()) status = queue_on(on_own_stream ? stream_ : options.stream, batch, queued);
+  if (status.ok()) status = queue_on(on_own_stream ? stream_.get() : options.stream, batch, queued);
   if (status.ok() && on_own_stream && started == nullptr) status = queued.event->make_wait(options.stream);
   if (!status.ok()) return report_error(status);
   if (started != nullptr) *started = Work(std::make_shared<CudaWork>(*this, std::move(queued)));

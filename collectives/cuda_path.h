@@ -22,8 +22,6 @@ class CudaPath {
   // For the thread whose turn it is, with a batch that has been admitted. An error has failed the group.
   // With `started`, it goes on the group's own stream and that is set to its Work; otherwise on the caller's.
   virtual absl::Status queue(Batch& batch, const CallOptions& options, Work* started) = 0;
-  // Puts the group's own stream after what is now on `stream`, and returns it.
-  virtual absl::StatusOr<Stream> own_stream_after(Stream stream) = 0;
 
   // Any thread may call these, and none of them waits.
   virtual std::string answer(GroupRank asker, const std::string& question) = 0;

@@ -43,8 +43,6 @@ struct GroupAccess {
   // Host work that takes its turn among the group's started calls. It is skipped if the group has failed, and its own
   // error fails the group. `task` must hold no handle to a group or world.
   static absl::StatusOr<Work> start_task(const ProcessGroup& group, std::function<absl::Status()> task);
-  // The same for a GPU: the stream that the group's started calls run on, put after what is now on `stream`.
-  static absl::StatusOr<Stream> own_stream_after(const ProcessGroup& group, Stream stream);
   // Fails the group on every member, for an error that strikes one rank when the others are already committed.
   static absl::Status fail(const ProcessGroup& group, absl::Status cause);
 

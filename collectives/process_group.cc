@@ -144,14 +144,6 @@ absl::StatusOr<Work> GroupAccess::start_task(const ProcessGroup& group, std::fun
   return group.channel_ ? group.channel_->start_task(std::move(task)) : no_group();
 }
 
-absl::StatusOr<Stream> GroupAccess::own_stream_after(const ProcessGroup& group, Stream stream) {
-  if (!group.channel_) return no_group();
-  if (group.channel_->world().closed) return absl::FailedPreconditionError("the group's world is closed.");
-  CudaPath* const path = group.channel_->cuda_path();
-  if (path == nullptr) return absl::InvalidArgumentError("the tensors are on a GPU, and this rank's world is not.");
-  return path->own_stream_after(stream);
-}
-
 absl::Status GroupAccess::fail(const ProcessGroup& group, absl::Status cause) {
   return group.channel_ ? group.channel_->show(group.channel_->health().fail(std::move(cause))) : no_group();
 }

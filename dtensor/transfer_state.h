@@ -19,17 +19,24 @@ class TransferState {
   absl::StatusOr<Work> start(const CallOptions& options);
 
  private:
+  // A batch, local work, or the two side by side. Each turn begins when the one before it has ended.
+  struct Turn {
+    const std::vector<Op>* batch;
+    std::vector<Program*> programs;
+  };
+
   absl::Status finish_last_start(const CallOptions& options);
+  // Does the local work on the caller's thread or stream. Gives the batch's Work, which that has waited for.
+  absl::StatusOr<std::optional<Work>> take_turn(const Turn& turn, const CallOptions& options) const;
   absl::StatusOr<Work> start_on_cpu(const CallOptions& options) const;
-  absl::StatusOr<Work> start_on_gpu(CallOptions options) const;
-  absl::Status run_locally(Program& program, const CallOptions& options) const;
-  absl::Status run_rounds(const CallOptions& options) const;
+  absl::StatusOr<Work> start_on_gpu(CallOptions options);
 
   const ProcessGroup group_;
   const std::shared_ptr<Pipeline> pipeline_;  // Shared with the work that start() queues.
   const Origin origin_;
-  const bool overlaps_;             // Whether run() packs one round while another travels.
-  std::optional<Work> last_start_;  // It may still be using the scratch.
+  std::vector<Turn> turns_;
+  std::shared_ptr<CUstream_st> packing_stream_;  // For start() on a GPU; made by the first.
+  std::optional<Work> last_start_;               // It may still be using the scratch.
 };
 
 }  // namespace meshcomm::internal

@@ -5,6 +5,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "meshcomm/core/cuda/launches.h"
+#include "meshcomm/core/forks.h"
 #include "meshcomm/core/shape_math.h"
 
 namespace meshcomm::internal::cuda {
@@ -167,6 +168,22 @@ absl::Status synchronize(Device device, Stream stream) {
     MESHCOMM_RETURN_IF_ERROR(gpu.check(gpu.api().stream_synchronize(stream), "finish the queued work"));
     gpu.release_finished(true);
     return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<std::shared_ptr<CUstream_st>> make_stream(Device device) {
+  constexpr int kAboveCompute = -1;
+  MESHCOMM_ASSIGN_OR_RETURN(Gpu* const gpu, Gpu::get(device));
+  const DeviceScope scope(*gpu);
+  MESHCOMM_RETURN_IF_ERROR(scope.status());
+  const BesideCapture beside_capture(gpu->api());
+  Stream stream = nullptr;
+  MESHCOMM_RETURN_IF_ERROR(gpu->check(
+      gpu->api().stream_create_with_priority(&stream, cudaStreamNonBlocking, kAboveCompute), "create a stream"));
+  return std::shared_ptr<CUstream_st>(stream, [gpu, fork = ForkCheck()](Stream dropped) {
+    if (fork.in_child()) return;
+    const DeviceScope current(*gpu);
+    gpu->api().stream_destroy(dropped);
   });
 }
 

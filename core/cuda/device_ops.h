@@ -28,4 +28,7 @@ absl::Status copy_between(void* to, Device to_device, const void* from, Device f
                           Stream stream);
 absl::Status synchronize(Device device, Stream stream);
 
+// A stream for work that communication waits for: it runs ahead of compute. It may be dropped with work on it.
+absl::StatusOr<std::shared_ptr<CUstream_st>> make_stream(Device device);
+
 }  // namespace meshcomm::internal::cuda

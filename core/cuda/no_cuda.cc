@@ -19,5 +19,6 @@ absl::Status fill_buffer(std::byte*, absl::Span<const std::byte>, int64_t, Devic
 absl::Status cast_buffer(std::byte*, DType, const std::byte*, DType, int64_t, Device, Stream) { return not_built(); }
 absl::Status copy_between(void*, Device, const void*, Device, int64_t, Stream) { return not_built(); }
 absl::Status synchronize(Device, Stream) { return not_built(); }
+absl::StatusOr<std::shared_ptr<CUstream_st>> make_stream(Device) { return not_built(); }
 
 }  // namespace meshcomm::internal::cuda

@@ -1,6 +1,9 @@
 meshcomm_test(dtensor allocations.cc box_index_test.cc broadcast_state_test.cc dtensor_test.cc layout_test.cc mesh_test.cc
               plan_test.cc redistribute_test.cc reference.cc samples.cc transfer_patterns_test.cc transfer_test.cc)
-meshcomm_test_on_simulator(dtensor box_index_test layout_test plan_test)
+if(MESHCOMM_WITH_GLOO)
+  target_sources(dtensor_test PRIVATE transfer_hosts_test.cc)
+endif()
+meshcomm_test_on_simulator(dtensor box_index_test layout_test plan_test transfer_hosts_test)
 
 # misuse.cc must compile as it is, and with MACRO defined must fail with an error that matches EXPECTED.
 function(compile_test name macro expected)
