@@ -12,6 +12,7 @@ meshcomm_sources(
     refusal_ledger.cc
     roster.cc
     set_up.cc
+    side_work.cc
     trace_file.cc
     trace_writer.cc
     wait_graph.cc

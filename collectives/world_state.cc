@@ -143,6 +143,8 @@ Traffic WorldState::traffic() {
 }
 
 void WorldState::fail_all(const absl::Status& cause) {
+  side_work_.abort(cause);
+  context_.control->interrupt();
   const std::scoped_lock lock(mutex_);
   aborted_.Update(cause);
   for (const auto& entry : channels_) entry.second->health().adopt(cause);
@@ -166,6 +168,7 @@ absl::Status WorldState::close() {
   if (context_.fork.in_child()) return forked_child_error("close");
   absl::Status unseen;
   std::call_once(closing_, [&] {
+    unseen = side_work_.finish();
     {
       const std::scoped_lock lock(mutex_);
       context_.closed = true;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "meshcomm/collectives/channel.h"
+#include "meshcomm/collectives/side_work.h"
 
 namespace meshcomm::internal {
 
@@ -21,6 +22,7 @@ class WorldState : public std::enable_shared_from_this<WorldState> {
   ~WorldState();
 
   WorldContext& context() { return context_; }
+  SideWork& side_work() { return side_work_; }
   std::shared_ptr<Channel> everyone() { return {shared_from_this(), everyone_}; }
   std::shared_ptr<Channel> transfers() { return {shared_from_this(), transfers_}; }
   absl::StatusOr<std::shared_ptr<Channel>> new_channel(std::vector<GlobalRank> members, std::string name,
@@ -58,6 +60,7 @@ class WorldState : public std::enable_shared_from_this<WorldState> {
   std::string on_question(GlobalRank from, const std::string& bytes);
 
   WorldContext context_;
+  SideWork side_work_;
   Channel* everyone_ = nullptr;
   Channel* transfers_ = nullptr;
 
