@@ -39,6 +39,7 @@ constexpr CudaApi kRuntime = {
     .device_synchronize = cudaDeviceSynchronize,
     .malloc = malloc_quietly,
     .free = cudaFree,
+    .host_alloc = cudaHostAlloc,
     .memcpy_async = cudaMemcpyAsync,
     .stream_create_with_priority = cudaStreamCreateWithPriority,
     .stream_destroy = cudaStreamDestroy,

@@ -28,7 +28,8 @@ struct CudaApi {
   // The pool is our own, so there is no cudaMallocAsync. Under capture, malloc is called in relaxed mode.
   cudaError_t (*malloc)(void** memory, size_t bytes);
   cudaError_t (*free)(void* memory);
-  // The host's side is pageable memory.
+  cudaError_t (*host_alloc)(void** memory, size_t bytes, unsigned flags);  // What it gives is never freed.
+  // The host's side is pageable memory, or from host_alloc.
   cudaError_t (*memcpy_async)(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream);
 
   // A stream may be null, cudaStreamLegacy or cudaStreamPerThread wherever the runtime allows it.

@@ -85,6 +85,13 @@ absl::StatusOr<std::shared_ptr<void>> allocate(int64_t bytes, Device device, std
   return gpu->allocate(bytes, state);
 }
 
+absl::StatusOr<std::shared_ptr<void>> borrow_pinned_stage(Device device) {
+  MESHCOMM_ASSIGN_OR_RETURN(Gpu* const gpu, Gpu::get(device));
+  const DeviceScope scope(*gpu);
+  MESHCOMM_RETURN_IF_ERROR(scope.status());
+  return gpu->borrow_pinned_stage();
+}
+
 absl::Status keep_until_done(Owners owners, Device device, Stream stream) {
   return on_gpu(device, [&](Gpu& gpu) -> absl::Status {
     MESHCOMM_ASSIGN_OR_RETURN(const StreamState state, gpu.inspect(stream));

@@ -13,6 +13,9 @@ using Owners = absl::InlinedVector<std::shared_ptr<void>, 4>;
 absl::StatusOr<int> count_gpus();
 
 absl::StatusOr<std::shared_ptr<void>> allocate(int64_t bytes, Device device, std::optional<Stream> stream);
+// Pinned host memory of kPinnedStageBytes, through which copies to and from `device` go at the bus's full speed.
+inline constexpr int64_t kPinnedStageBytes = 4 << 20;
+absl::StatusOr<std::shared_ptr<void>> borrow_pinned_stage(Device device);
 absl::Status keep_until_done(Owners owners, Device device, Stream stream);
 
 absl::Status copy_boxes(absl::Span<const BoxCopy> copies, Device device, Stream stream);

@@ -190,6 +190,23 @@ absl::StatusOr<std::shared_ptr<void>> Gpu::allocate(int64_t bytes, const std::op
   return block;
 }
 
+absl::StatusOr<std::shared_ptr<void>> Gpu::borrow_pinned_stage() {
+  void* stage = nullptr;
+  if (const std::scoped_lock lock(pool_mutex_); !free_stages_.empty()) {
+    stage = free_stages_.back();
+    free_stages_.pop_back();
+  }
+  if (stage == nullptr) {
+    const BesideCapture beside_capture(api_);
+    MESHCOMM_RETURN_IF_ERROR(
+        check(api_.host_alloc(&stage, kPinnedStageBytes, cudaHostAllocDefault), "allocate pinned memory"));
+  }
+  return std::shared_ptr<void>(stage, [this](void* returned) {
+    const std::scoped_lock lock(pool_mutex_);
+    free_stages_.push_back(returned);
+  });
+}
+
 void Gpu::trim() {
   std::unique_lock lock(pool_mutex_);
   const auto blocks = std::exchange(free_blocks_, {});

@@ -62,6 +62,8 @@ class Gpu {
   absl::StatusOr<std::shared_ptr<void>> allocate(int64_t bytes, const std::optional<StreamState>& stream);
   // Gives the unused blocks back to the driver. If there are any, that waits for the whole device.
   void trim();
+  // A stage is kept for the next borrower, since freeing pinned memory waits for the whole device.
+  absl::StatusOr<std::shared_ptr<void>> borrow_pinned_stage();
 
   // Keeps `owners` until the stream has passed `event`; under capture, until the graph is gone.
   absl::Status keep(Owners owners, const StreamState& stream, std::shared_ptr<Event> event);
@@ -94,6 +96,7 @@ class Gpu {
 
   std::mutex pool_mutex_;
   std::multimap<std::pair<Shelf, int64_t>, void*> free_blocks_;  // By size. Guarded by pool_mutex_.
+  std::vector<void*> free_stages_;                               // Guarded by pool_mutex_.
   std::vector<cudaEvent_t> free_events_;                         // Guarded by pool_mutex_.
 
   std::mutex kept_mutex_;                                // Taken before pool_mutex_.

@@ -12,6 +12,7 @@ absl::Status not_built() { return absl::FailedPreconditionError(kNotBuilt); }
 
 absl::StatusOr<int> count_gpus() { return absl::NotFoundError(kNotBuilt); }
 absl::StatusOr<std::shared_ptr<void>> allocate(int64_t, Device, std::optional<Stream>) { return not_built(); }
+absl::StatusOr<std::shared_ptr<void>> borrow_pinned_stage(Device) { return not_built(); }
 absl::Status keep_until_done(Owners, Device, Stream) { return not_built(); }  // NOLINT(performance-*)
 absl::Status copy_boxes(absl::Span<const BoxCopy>, Device, Stream) { return not_built(); }
 absl::Status reduce_buffers(const Reduction&, Device, Stream) { return not_built(); }

@@ -73,7 +73,28 @@ cudaError_t release(void* memory) {
   });
 }
 
-// With pageable memory, a copy from the host takes its bytes at once, and one to the host waits for the stream.
+std::map<const char*, size_t, std::greater<>>& pinned_blocks() {
+  static auto& blocks = *new std::map<const char*, size_t, std::greater<>>;
+  return blocks;
+}
+
+cudaError_t host_alloc(void** memory, size_t bytes, unsigned) {
+  return cuda_call("cudaHostAlloc", [&] {
+    if (const cudaError_t error = check_unsafe_call()) return error;
+    *memory = std::memset(std::malloc(bytes), kPoison, bytes);
+    pinned_blocks()[static_cast<const char*>(*memory)] = bytes;
+    return cudaSuccess;
+  });
+}
+
+bool is_pinned(const void* address, size_t bytes) {
+  const auto* const first = static_cast<const char*>(address);
+  const auto block = pinned_blocks().lower_bound(first);
+  return block != pinned_blocks().end() && first + bytes <= block->first + block->second;
+}
+
+// With pageable memory, a copy from the host takes its bytes at once, and one to the host waits for the stream. With
+// pinned memory it does neither.
 cudaError_t memcpy_async(void* to, const void* from, size_t size, cudaMemcpyKind kind, cudaStream_t handle) {
   constexpr char kName[] = "cudaMemcpyAsync";
   return cuda_call(kName, [&] {
@@ -89,19 +110,24 @@ cudaError_t memcpy_async(void* to, const void* from, size_t size, cudaMemcpyKind
     if (conflict({to, bytes, true}, {from, bytes, false})) violation(kName, " was given buffers that overlap");
 
     const auto staged = std::make_shared<std::string>();
-    if (!from_device) staged->assign(static_cast<const char*>(from), size);
+    const bool pinned = is_pinned(to, size) || is_pinned(from, size);
+    if (!from_device && !pinned) staged->assign(static_cast<const char*>(from), size);
     Operation copy{kName};
     if (from_device) copy.accesses.push_back({from, bytes, false});
     if (to_device) copy.accesses.push_back({to, bytes, true});
     copy.prepare = [=, name = copy.name](bool) -> Step {
       void* const target = to_device ? backing_of(to, bytes, kAnyDevice, name) : to;
-      const void* const source = from_device ? backing_of(from, bytes, kAnyDevice, name) : nullptr;
+      const void* const source = from_device ? backing_of(from, bytes, kAnyDevice, name) : from;
       return [=] {
-        std::memcpy(target, from_device ? source : staged->data(), size);
+        std::memcpy(target, from_device || pinned ? source : staged->data(), size);
         return true;
       };
     };
     if (const cudaError_t error = enqueue(*stream, std::move(copy))) return error;
+    if (pinned) {
+      machine().counters.pinned_bytes += bytes;
+      return cudaSuccess;
+    }
     if (!to_device || !from_device) ++machine().counters.host_waits;
     if (!to_device) wait_for(stream->position.clock);
     return cudaSuccess;
@@ -198,6 +224,7 @@ constexpr cuda::CudaApi kTable = {
         [] { return cuda_call("cudaDeviceSynchronize", [] { return synchronize_device(current_device); }); },
     .malloc = allocate,
     .free = release,
+    .host_alloc = host_alloc,
     .memcpy_async = memcpy_async,
     .stream_create_with_priority = stream_create,
     .stream_destroy = stream_destroy,

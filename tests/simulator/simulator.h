@@ -64,6 +64,7 @@ struct Counters {
   // NCCL launches that nothing orders after the last one of another communicator on their GPU.
   int64_t unordered_launches = 0;
   int64_t connections = 0;
+  int64_t pinned_bytes = 0;  // Copied to or from pinned memory.
 };
 Counters counters();
 
