@@ -37,7 +37,9 @@ Element floating_identity(DType dtype, ReduceOp op) {
   return bytes;
 }
 
-Element identity(DType dtype, ReduceOp op) {
+}  // namespace
+
+Element identity_of(DType dtype, ReduceOp op) {
   const float real = op == ReduceOp::sum ? -0.0F : 1;
   switch (dtype) {
     case DType::boolean:
@@ -66,6 +68,8 @@ Element identity(DType dtype, ReduceOp op) {
       return floating_identity(dtype, op);
   }
 }
+
+namespace {
 
 Place place_of(const Array& array, Dims local_offset) {
   int64_t elements = 0;
@@ -135,11 +139,11 @@ void Program::blank(const Array& to, Dims shape, ReduceOp op) {
   const Region all = whole_region(shape);
   if (numel_of(all) == 0) return;
   if (to.flat(all)) {
-    steps_.emplace_back(Fill{to.place, identity(to.dtype, op), numel_of(all)});
+    steps_.emplace_back(Fill{to.place, identity_of(to.dtype, op), numel_of(all)});
     return;
   }
   // The first element is spread along one dim after another.
-  steps_.emplace_back(Fill{to.place, identity(to.dtype, op), 1});
+  steps_.emplace_back(Fill{to.place, identity_of(to.dtype, op), 1});
   Shape filled(shape.size(), 1);
   for (size_t dim = shape.size(); dim-- > 0;) {
     if (shape[dim] == 1) continue;

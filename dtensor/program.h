@@ -12,6 +12,9 @@
 
 namespace meshcomm::internal {
 
+// The bytes of the element that `op` leaves any other unchanged by.
+std::vector<std::byte> identity_of(DType dtype, ReduceOp op);
+
 // An address in one of the buffers that a Program is given when it runs.
 struct Place {
   int buffer = 0;
