@@ -14,15 +14,8 @@ using Axis = BoxCopy::Axis;
 
 constexpr int64_t kCallBytes = 4 << 10;  // Copying this much costs about as much as a system call.
 constexpr int64_t kWindowBytes = 256 << 10;
-constexpr int64_t kStageBytes = 4 << 20;
+constexpr int64_t kStageBytes = HostStage::kBytes;
 constexpr int64_t kSeekBytes = 128 << 10;  // A disk reads this much in about the time of one more request.
-
-absl::StatusOr<std::byte*> scratch(std::shared_ptr<void>& buffer, int64_t bytes) {
-  if (!buffer) {
-    MESHCOMM_ASSIGN_OR_RETURN(buffer, allocate(bytes, Device::cpu()));
-  }
-  return static_cast<std::byte*>(buffer.get());
-}
 
 // From the first byte in the file to the end of the last.
 int64_t span_of(int64_t run_bytes, absl::Span<const Axis> axes) {
@@ -54,7 +47,7 @@ bool in_file_order(const BoxCopy& copy) {
 
 }  // namespace
 
-absl::Status BoxReader::read(const InputFile& file, const FileView& from, const Tensor& to) {
+absl::Status BoxReader::read(const ByteSource& file, const FileView& from, const Tensor& to) {
   if (to.numel() == 0) return absl::OkStatus();
   const BoxCopy copy = plan_read(from, to.data(), to.strides(), to.shape());
   const bool direct = to.device().is_cpu() && to.dtype() == from.dtype && in_file_order(copy);
@@ -71,7 +64,7 @@ absl::Status BoxReader::read(const InputFile& file, const FileView& from, const 
 }
 
 // Cuts along the file's coarsest dim, into parts that fit the stage or are one entry thick.
-absl::Status BoxReader::read_in_parts(const InputFile& file, FileView from, const Tensor& to) {
+absl::Status BoxReader::read_in_parts(const ByteSource& file, FileView from, const Tensor& to) {
   int dim = 0;
   while (to.shape()[dim] == 1) ++dim;
   const int64_t length = to.shape()[dim];
@@ -85,14 +78,14 @@ absl::Status BoxReader::read_in_parts(const InputFile& file, FileView from, cons
   return absl::OkStatus();
 }
 
-absl::Status BoxReader::read_staged(const InputFile& file, const FileView& from, const Tensor& to) {
-  MESHCOMM_ASSIGN_OR_RETURN(std::byte* const stage, scratch(stage_, kStageBytes));
+absl::Status BoxReader::read_staged(const ByteSource& file, const FileView& from, const Tensor& to) {
+  MESHCOMM_ASSIGN_OR_RETURN(std::byte* const stage, stage_.memory_for(to.device()));
   MESHCOMM_ASSIGN_OR_RETURN(Tensor staged, Tensor::view(stage, to.shape(), from.dtype, Device::cpu()));
   MESHCOMM_RETURN_IF_ERROR(read(file, from, staged));
   if (from.dtype != to.dtype()) {
     const bool in_place = to.device().is_cpu() && to.is_contiguous();
     MESHCOMM_ASSIGN_OR_RETURN(std::byte* const cast,
-                              in_place ? static_cast<std::byte*>(to.data()) : scratch(cast_stage_, kStageBytes));
+                              in_place ? static_cast<std::byte*>(to.data()) : cast_stage_.memory_for(to.device()));
     cast_on_cpu(cast, to.dtype(), stage, from.dtype, to.numel());
     if (in_place) return absl::OkStatus();
     MESHCOMM_ASSIGN_OR_RETURN(staged, Tensor::view(cast, to.shape(), to.dtype(), Device::cpu()));
@@ -100,7 +93,7 @@ absl::Status BoxReader::read_staged(const InputFile& file, const FileView& from,
   return to.copy_from(staged, {.stream = stream_});
 }
 
-absl::Status BoxReader::read_runs(const InputFile& file, int64_t from, std::byte* to, int64_t run_bytes, Axes axes) {
+absl::Status BoxReader::read_runs(const ByteSource& file, int64_t from, std::byte* to, int64_t run_bytes, Axes axes) {
   if (axes.empty()) return file.read(from, run_bytes, to);
   const Axes inner = axes.first(axes.size() - 1);
   if (is_dense(run_bytes, axes) && span_of(run_bytes, inner) <= kWindowBytes) {
@@ -114,9 +107,12 @@ absl::Status BoxReader::read_runs(const InputFile& file, int64_t from, std::byte
   return absl::OkStatus();
 }
 
-absl::Status BoxReader::read_through_window(const InputFile& file, int64_t from, std::byte* to, int64_t run_bytes,
+absl::Status BoxReader::read_through_window(const ByteSource& file, int64_t from, std::byte* to, int64_t run_bytes,
                                             Axes axes) {
-  MESHCOMM_ASSIGN_OR_RETURN(std::byte* const window, scratch(window_, kWindowBytes));
+  if (!window_) {
+    MESHCOMM_ASSIGN_OR_RETURN(window_, allocate(kWindowBytes, Device::cpu()));
+  }
+  auto* const window = static_cast<std::byte*>(window_.get());
   const Axis outer = axes.back();
   const int64_t step = (kWindowBytes - span_of(run_bytes, axes.first(axes.size() - 1))) / outer.from_stride + 1;
   BoxCopy pick{to, window, run_bytes, {axes.begin(), axes.end()}};

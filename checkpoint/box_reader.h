@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "absl/status/status.h"
+#include "meshcomm/checkpoint/host_stage.h"
 #include "meshcomm/checkpoint/input_file.h"
 #include "meshcomm/core/box_copy.h"
 #include "meshcomm/core/tensor.h"
@@ -18,24 +19,25 @@ struct FileView {
   DType dtype;
 };
 
-// Reads views of files into tensors of any strides, device and size, with under 9 MiB of scratch.
+// Reads views of files into tensors of any strides, device and size, with under 9 MiB of scratch for each device.
 class BoxReader {
  public:
   explicit BoxReader(Stream stream) : stream_(stream) {}
 
   // Converts when the dtypes differ, which they may only if both are floating-point.
-  absl::Status read(const InputFile& file, const FileView& from, const Tensor& to);
+  absl::Status read(const ByteSource& file, const FileView& from, const Tensor& to);
 
  private:
   using Axes = absl::Span<const BoxCopy::Axis>;
 
-  absl::Status read_in_parts(const InputFile& file, FileView from, const Tensor& to);
-  absl::Status read_staged(const InputFile& file, const FileView& from, const Tensor& to);
-  absl::Status read_runs(const InputFile& file, int64_t from, std::byte* to, int64_t run_bytes, Axes axes);
-  absl::Status read_through_window(const InputFile& file, int64_t from, std::byte* to, int64_t run_bytes, Axes axes);
+  absl::Status read_in_parts(const ByteSource& file, FileView from, const Tensor& to);
+  absl::Status read_staged(const ByteSource& file, const FileView& from, const Tensor& to);
+  absl::Status read_runs(const ByteSource& file, int64_t from, std::byte* to, int64_t run_bytes, Axes axes);
+  absl::Status read_through_window(const ByteSource& file, int64_t from, std::byte* to, int64_t run_bytes, Axes axes);
 
   Stream stream_;
-  std::shared_ptr<void> window_, stage_, cast_stage_;  // Each is allocated when it is first needed.
+  std::shared_ptr<void> window_;  // Allocated when it is first needed.
+  HostStage stage_, cast_stage_;
 };
 
 }  // namespace meshcomm::internal

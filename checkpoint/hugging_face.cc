@@ -11,6 +11,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
 #include "meshcomm/checkpoint/json_walk.h"
+#include "meshcomm/checkpoint/manifest.h"
+#include "meshcomm/core/shape_math.h"
 #include "meshcomm/core/status_macros.h"
 
 namespace meshcomm::internal {
@@ -23,26 +25,44 @@ using Names = std::set<std::string>;
 constexpr char kSuffix[] = ".safetensors";
 constexpr char kIndexSuffix[] = ".safetensors.index.json";
 
-// torch.distributed.checkpoint notes each entry's corner in the metadata, and nowhere the shape of the whole. So an
-// entry at the origin counts as whole only if an index says that it is the one entry of its name.
-absl::Status check_whole_tensors(const SafetensorsHeader& header, const fs::path& path, bool indexed) {
-  const auto corners = header.metadata.find("DCP_SHARDING_INFO");
-  if (corners == header.metadata.end()) return absl::OkStatus();
-  const auto off_origin = [](JsonPath at, const JsonValue& value) {
-    return at.size() == 3 && at[1] == "saved_offsets" && value.count != 0 ? Fault("a piece") : Fault();
-  };
-  if (indexed && !walk_json(corners->second, "", off_origin)) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat(path.string(),
-                   " is from torch.distributed.checkpoint and may hold pieces of tensors, while only whole ones are "
-                   "read. Load a directory with an index, such as enable_consolidation=True writes."));
+absl::StatusOr<std::map<std::string, Shape>> read_corners(const InputFile& file, const std::string& json) {
+  std::map<std::string, Shape> corners;
+  const Fault fault = walk_json(json, kCornersKey, [&](JsonPath at, const JsonValue& value) -> Fault {
+    if (at.size() < 2 || at[1] != "saved_offsets") return {};
+    Shape& corner = corners[at[0]];
+    if (at.size() == 2 && value.kind == Kind::array) return {};
+    corner.push_back(value.count);
+    if (value.kind == Kind::count && value.count < int64_t{1} << 62 && corner.size() <= kMaxDims) return {};
+    return absl::StrCat("the saved_offsets of tensor ", in_quotes(at[0]), " are not a list of offsets");
+  });
+  if (fault) return file.damaged(*fault);
+  return corners;
+}
+
+// A file of pieces does not say what shape the whole has. So an entry at the origin counts as whole only if an index
+// says that it is the one entry of its name.
+absl::Status check_whole_tensors(const InputFile& file, const SafetensorsHeader& header, const fs::path& path,
+                                 bool indexed) {
+  const auto json = header.metadata.find(kCornersKey);
+  if (json == header.metadata.end()) return absl::OkStatus();
+  MESHCOMM_ASSIGN_OR_RETURN(const auto corners, read_corners(file, json->second));
+  const auto at_origin = [](const auto& corner) { return corner.second == Shape(corner.second.size()); };
+  if (indexed && std::all_of(corners.begin(), corners.end(), at_origin)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      path.string(),
+      " is one file of a sharded checkpoint, and may hold only pieces of tensors. Load a directory that has "
+      "all such files and no others."));
+}
+
+StoredFile stored_file(const InputFile& file, const fs::path& path) {
+  return {.path = path, .bytes = file.size(), .version = file.version()};
 }
 
 // Adds the file's tensors: those that an index lists for it, or with no index all of them.
 absl::Status add_file(Catalogue& catalogue, const fs::path& path, const Names* listed) {
   MESHCOMM_ASSIGN_OR_RETURN(const InputFile file, InputFile::open(path));
   MESHCOMM_ASSIGN_OR_RETURN(SafetensorsHeader header, read_header(file));
-  MESHCOMM_RETURN_IF_ERROR(check_whole_tensors(header, path, listed != nullptr));
+  MESHCOMM_RETURN_IF_ERROR(check_whole_tensors(file, header, path, listed != nullptr));
   if (listed != nullptr) {
     for (const std::string& name : *listed) {
       if (header.entries.contains(name)) continue;
@@ -51,23 +71,18 @@ absl::Status add_file(Catalogue& catalogue, const fs::path& path, const Names* l
   }
   for (const auto& [name, entry] : header.entries) {
     if (listed != nullptr && !listed->contains(name)) continue;
-    const StoredPiece whole{catalogue.files.size(), entry.begin, Shape(entry.shape.size()), entry.shape};
-    const auto [stored, is_new] = catalogue.tensors.try_emplace(name, StoredTensor{entry.type, entry.shape, {whole}});
+    auto whole = std::make_shared<StoredTiling>(
+        StoredTiling{entry.shape, {{Shape(entry.shape.size()), entry.shape}}, {catalogue.files.size()}});
+    whole->index = BoxIndex(whole->pieces);
+    const auto [stored, is_new] = catalogue.tensors.try_emplace(name, StoredTensor{entry.type, whole, {entry.begin}});
     if (is_new) continue;
     return absl::InvalidArgumentError(absl::StrCat(
-        "tensor ", in_quotes(name), " is in both ", catalogue.files[stored->second.pieces[0].file].path.string(),
+        "tensor ", in_quotes(name), " is in both ", catalogue.files[stored->second.tiling->files[0]].path.string(),
         " and ", path.string(), ", and no index says which counts. Give the path of one file."));
   }
-  catalogue.files.push_back({path, file.version()});
+  catalogue.files.push_back(stored_file(file, path));
   catalogue.metadata.merge(header.metadata);
   return absl::OkStatus();
-}
-
-// Judged by the text alone: the hub's cache is made of links that do lead elsewhere.
-bool stays_inside(const std::string& entry) {
-  const fs::path path(entry);
-  return !entry.empty() && entry.find('\0') == std::string::npos && path.is_relative() &&
-         std::find(path.begin(), path.end(), "..") == path.end();
 }
 
 // The tensors that the index lists for each file.
@@ -110,6 +125,75 @@ absl::StatusOr<Catalogue> catalogue_files(const fs::path& directory, const Names
   return catalogue;
 }
 
+// The shape of a tensor is stored nowhere, and is taken to be the least that holds all its pieces.
+class PieceCollector {
+ public:
+  absl::Status add_file(const fs::path& path) {
+    MESHCOMM_ASSIGN_OR_RETURN(const InputFile file, InputFile::open(path));
+    MESHCOMM_ASSIGN_OR_RETURN(SafetensorsHeader header, read_header(file));
+    if (header.metadata.contains(kShardMark)) {
+      return file.damaged(
+          absl::StrCat("its directory has no ", kManifestName, ", so it was not saved or copied in full"));
+    }
+    const auto json = header.metadata.extract(kCornersKey);
+    if (json.empty()) return file.damaged("it lies among the files of a sharded checkpoint, and is not one of them");
+    MESHCOMM_ASSIGN_OR_RETURN(const auto corners, read_corners(file, json.mapped()));
+    for (const auto& [name, entry] : header.entries) {
+      const auto corner = corners.find(name);
+      if (corner == corners.end() || !add_piece(name, entry, corner->second)) {
+        return file.damaged(absl::StrCat("its piece of tensor ", in_quotes(name),
+                                         " has no offsets, or differs from the others in its dtype or number of dims"));
+      }
+    }
+    catalogue_.files.push_back(stored_file(file, path));
+    catalogue_.metadata.merge(header.metadata);
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<Catalogue> finish(const fs::path& directory) && {
+    for (const auto& [name, tiling] : tilings_) {
+      if (const Fault fault = tiling->finish()) {
+        return absl::DataLossError(
+            absl::StrCat(directory.string(), " cannot be loaded: of tensor ", in_quotes(name), ", ", *fault, "."));
+      }
+    }
+    return std::move(catalogue_);
+  }
+
+ private:
+  bool add_piece(const std::string& name, const SafetensorsHeader::Entry& entry, const Shape& corner) {
+    std::shared_ptr<StoredTiling>& tiling = tilings_[name];
+    if (!tiling) tiling = std::make_shared<StoredTiling>(StoredTiling{Shape(corner.size())});
+    StoredTensor& tensor = catalogue_.tensors.try_emplace(name, StoredTensor{entry.type, tiling}).first->second;
+    if (tensor.type != entry.type || corner.size() != entry.shape.size() || corner.size() != tiling->shape.size())
+      return false;
+    // An empty piece counts too: it may be all that shows how long a dim is.
+    for (size_t dim = 0; dim < corner.size(); ++dim) {
+      if (entry.shape[dim] > 0) tiling->shape[dim] = std::max(tiling->shape[dim], corner[dim] + entry.shape[dim]);
+    }
+    if (entry.begin == entry.end) return true;
+    tiling->pieces.push_back({corner, entry.shape});
+    tiling->files.push_back(catalogue_.files.size());
+    tensor.begins.push_back(entry.begin);
+    return true;
+  }
+
+  std::map<std::string, std::shared_ptr<StoredTiling>> tilings_;
+  Catalogue catalogue_;
+};
+
+absl::StatusOr<Catalogue> catalogue_pieces(const fs::path& directory, const Names& files) {
+  PieceCollector collector;
+  for (const std::string& file : files) MESHCOMM_RETURN_IF_ERROR(collector.add_file(directory / file));
+  return std::move(collector).finish(directory);
+}
+
+absl::StatusOr<bool> holds_pieces(const fs::path& path) {
+  MESHCOMM_ASSIGN_OR_RETURN(const InputFile file, InputFile::open(path));
+  MESHCOMM_ASSIGN_OR_RETURN(const SafetensorsHeader header, read_header(file));
+  return header.metadata.contains(kCornersKey);
+}
+
 // With no index, only names like model-00002-of-00004.safetensors tell that a file is missing.
 absl::Status check_series_complete(const fs::path& directory, const Names& files) {
   for (const std::string& file : files) {
@@ -137,16 +221,6 @@ absl::Status check_series_complete(const fs::path& directory, const Names& files
   return absl::OkStatus();
 }
 
-absl::StatusOr<Names> list_directory(const fs::path& directory) {
-  Names names;
-  std::error_code error;
-  for (fs::directory_iterator entry(directory, error), end; !error && entry != end; entry.increment(error)) {
-    names.insert(entry->path().filename().string());
-  }
-  if (error) return file_error("list", directory, error.value());
-  return names;
-}
-
 // Hidden files are left out: macOS puts a "._NAME" beside each file that it copies.
 Names ending_in(const Names& names, const char* suffix) {
   Names matching;
@@ -170,17 +244,15 @@ absl::Status no_weights_error(const fs::path& directory, const Names& names) {
 
 absl::StatusOr<Catalogue> catalogue_directory(const fs::path& directory) {
   MESHCOMM_ASSIGN_OR_RETURN(const Names names, list_directory(directory));
-  if (const std::string index = absl::StrCat("model", kIndexSuffix); names.contains(index)) {
-    return catalogue_index(directory / index);
-  }
-  if (const std::string single = absl::StrCat("model", kSuffix); names.contains(single)) {
-    return catalogue_files(directory, {single});
-  }
+  if (names.contains(kModelIndexName)) return catalogue_index(directory / kModelIndexName);
+  if (names.contains(kModelName)) return catalogue_files(directory, {kModelName});
   if (const Names indexes = ending_in(names, kIndexSuffix); indexes.size() == 1) {
     return catalogue_index(directory / *indexes.begin());
   }
   const Names files = ending_in(names, kSuffix);
   if (files.empty()) return no_weights_error(directory, names);
+  MESHCOMM_ASSIGN_OR_RETURN(const bool is_sharded, holds_pieces(directory / *files.begin()));
+  if (is_sharded) return catalogue_pieces(directory, files);
   MESHCOMM_ASSIGN_OR_RETURN(Catalogue catalogue, catalogue_files(directory, files));
   MESHCOMM_RETURN_IF_ERROR(check_series_complete(directory, files));
   return catalogue;

@@ -66,14 +66,34 @@ absl::Status InputFile::damaged(const std::string& reason) const {
   return absl::DataLossError(absl::StrCat(path_.string(), " cannot be loaded: ", reason, "."));
 }
 
+absl::StatusOr<std::set<std::string>> list_directory(const std::filesystem::path& directory) {
+  std::set<std::string> names;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(directory, error), end; !error && entry != end;
+       entry.increment(error)) {
+    names.insert(entry->path().filename().string());
+  }
+  if (error) return file_error("list", directory, error.value());
+  return names;
+}
+
+bool stays_inside(const std::string& name) {
+  const std::filesystem::path path(name);
+  return !name.empty() && name.find('\0') == std::string::npos && path.is_relative() &&
+         std::find(path.begin(), path.end(), "..") == path.end();
+}
+
 absl::Status file_error(const char* action, const std::filesystem::path& path, int error) {
   absl::StatusCode code = absl::StatusCode::kDataLoss;
   if (error == ENOENT || error == ENOTDIR || error == ENAMETOOLONG || error == ELOOP) {
     code = absl::StatusCode::kNotFound;
-  } else if (error == EACCES || error == EPERM) {
+  } else if (error == EACCES || error == EPERM || error == EROFS) {
     code = absl::StatusCode::kPermissionDenied;
-  } else if (error == EMFILE || error == ENFILE || error == ENOMEM) {
+  } else if (error == EMFILE || error == ENFILE || error == ENOMEM || error == ENOSPC || error == EDQUOT ||
+             error == EFBIG) {
     code = absl::StatusCode::kResourceExhausted;
+  } else if (error == EEXIST || error == ENOTEMPTY) {
+    code = absl::StatusCode::kAlreadyExists;
   }
   return {code,
           absl::StrCat("could not ", action, " ", path.string(), ": ", std::generic_category().message(error), ".")};

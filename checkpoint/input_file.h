@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -10,9 +11,18 @@
 
 namespace meshcomm::internal {
 
+class ByteSource {
+ public:
+  virtual ~ByteSource() = default;
+  // All of the range, or an error.
+  virtual absl::Status read(int64_t offset, int64_t bytes, void* to) const = 0;
+  // Starts fetching a range from the disk, for scattered reads that the system would not see coming.
+  virtual void prefetch(int64_t offset, int64_t bytes) const = 0;
+};
+
 // A regular file, open for reading. It is never mapped, so one that shrinks gives an error and not SIGBUS. Every
 // error names it.
-class InputFile {
+class InputFile final : public ByteSource {
  public:
   // What changes when a file is rewritten or replaced.
   struct Version {
@@ -27,11 +37,9 @@ class InputFile {
   const Version& version() const { return version_; }  // As it was when opened.
   int64_t size() const { return version_.size; }
 
-  // All of the range, or an error.
-  absl::Status read(int64_t offset, int64_t bytes, void* to) const;
+  absl::Status read(int64_t offset, int64_t bytes, void* to) const override;
+  void prefetch(int64_t offset, int64_t bytes) const override;
   absl::StatusOr<std::string> read_text(int64_t offset, int64_t bytes) const;
-  // Starts fetching a range from the disk, for scattered reads that the system would not see coming.
-  void prefetch(int64_t offset, int64_t bytes) const;
 
   absl::Status check_still(const Version& expected) const;
   absl::Status damaged(const std::string& reason) const;
@@ -44,6 +52,12 @@ class InputFile {
   FileDescriptor descriptor_;
   Version version_;
 };
+
+absl::StatusOr<std::set<std::string>> list_directory(const std::filesystem::path& directory);
+
+// Whether a file name from an index or manifest stays inside its directory. It is judged by the text alone: the hub's
+// cache is made of links that do lead elsewhere.
+bool stays_inside(const std::string& name);
 
 // "could not `action` PATH: REASON.", with the code that fits errno's `error`.
 absl::Status file_error(const char* action, const std::filesystem::path& path, int error);

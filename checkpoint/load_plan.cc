@@ -6,128 +6,58 @@
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
+#include "meshcomm/checkpoint/holdings.h"
 #include "meshcomm/core/errors.h"
 #include "meshcomm/core/overlap.h"
-#include "meshcomm/core/shape_math.h"
 #include "meshcomm/core/tensor_state.h"
-#include "meshcomm/dtensor/dtensor_state.h"
+#include "meshcomm/dtensor/pairing.h"
+#include "meshcomm/dtensor/program.h"
+#include "meshcomm/mesh/mesh_state.h"
 
 namespace meshcomm::internal {
 namespace {
 
-// One of this member's tensors, and the boxes of the whole that it holds.
-struct Holder {
-  Tensor tensor;
-  std::vector<Box> boxes;
-};
-
-// An entry of a StateDict, of whichever kind.
-struct Target {
-  Shape shape;
-  DType dtype;
-  std::vector<Holder> holders;
-  const void* handle = nullptr;  // Tells apart the entries of which this rank holds nothing.
-};
-
-Holder holder_at(const Tensor& tensor, const Shape& offset) {
-  return {tensor, {{offset, tensor.shape(), Shape(offset.size())}}};
+// A Partial is loaded as redistribute would make it from Replicate: for a sum or a product, all terms but the first are
+// the op's identity. This gives the op if the member holds such a term.
+std::optional<ReduceOp> blanking_op(const AnyTensor& entry) {
+  const auto* const tensor = std::get_if<DTensor>(&entry);
+  if (tensor == nullptr || !tensor->mesh().coordinate()) return {};
+  const Roles roles({}, tensor->layout());
+  const int position = *MeshState::of(tensor->mesh())->position;
+  return Tiling::of(tensor->layout()).grid().index(position, roles.pinned) != 0 ? roles.blank : std::nullopt;
 }
 
-absl::StatusOr<Target> target_of(const Tensor& tensor) {
-  return Target{tensor.shape(), tensor.dtype(), {holder_at(tensor, Shape(tensor.shape().size()))}};
+absl::Status fill_with_identity(const Tensor& tensor, ReduceOp op, Stream stream) {
+  std::vector<std::byte> bytes = identity_of(tensor.dtype(), op);
+  MESHCOMM_ASSIGN_OR_RETURN(const Tensor on_host, Tensor::view(bytes.data(), {}, tensor.dtype(), Device::cpu()));
+  MESHCOMM_ASSIGN_OR_RETURN(const Tensor element, on_host.to(tensor.device(), {.stream = stream}));
+  MESHCOMM_ASSIGN_OR_RETURN(const Tensor repeated,
+                            Tensor::view(element.data(), tensor.shape(), tensor.dtype(), tensor.device(),
+                                         Shape(tensor.shape().size()), TensorAccess::state(element)->owner));
+  return tensor.copy_from(repeated, {.stream = stream});
 }
 
-absl::StatusOr<Target> target_of(const DTensor& tensor) {
-  const DTensorState* const state = DTensorState::of(tensor);
-  if (state == nullptr) return empty_handle_error("DTensor");
-  const Layout& layout = tensor.layout();
-  for (const Placement& placement : layout.placements()) {
-    if (!std::holds_alternative<Partial>(placement)) continue;
-    return absl::InvalidArgumentError(absl::StrCat("a DTensor placed as ", to_string(layout.placements()),
-                                                   " cannot be loaded. Load it with Replicate in place of Partial, "
-                                                   "and redistribute."));
-  }
-  if (!tensor.mesh().coordinate()) return Target{tensor.shape(), tensor.dtype(), {}, state};
-  return Target{tensor.shape(), tensor.dtype(), {{state->local, layout.boxes(tensor.mesh().world().rank())}}};
-}
-
-absl::StatusOr<Target> target_of(const Pieces& pieces) {
-  MESHCOMM_RETURN_IF_ERROR(checked_nbytes(pieces.shape, pieces.dtype).status());
-  Target target{pieces.shape, pieces.dtype, {}, pieces.pieces.empty() ? &pieces : nullptr};
-  for (const auto& [offset, tensor] : pieces.pieces) {
-    bool fits = offset.size() == pieces.shape.size() && tensor.shape().size() == offset.size();
-    for (size_t dim = 0; fits && dim < offset.size(); ++dim) {
-      fits = offset[dim] >= 0 && offset[dim] <= pieces.shape[dim] - tensor.shape()[dim];
-    }
-    if (!fits || tensor.dtype() != pieces.dtype) {
-      return absl::InvalidArgumentError(absl::StrCat("its piece at ", to_string(offset), ", ", to_string(tensor),
-                                                     ", is not a part of ", to_string(pieces.dtype),
-                                                     to_string(pieces.shape), "."));
-    }
-    target.holders.push_back(holder_at(tensor, offset));
-  }
-  return target;
-}
-
-absl::Status check_writable(const Target& target) {
-  for (const Holder& holder : target.holders) {
-    const TensorState* const state = TensorAccess::state(holder.tensor);
-    if (state == nullptr) return empty_handle_error("Tensor");
-    if (state->overlaps_itself && !state->device.is_meta()) return self_overlap_error(*state);
+absl::Status check_writable(const Holding& target) {
+  for (const Holding::Part& part : target.parts) {
+    const TensorState& state = *TensorAccess::state(part.tensor);
+    if (state.overlaps_itself && !state.device.is_meta()) return self_overlap_error(state);
   }
   return absl::OkStatus();
 }
 
-// Equal for tied entries, which hold the same boxes in the same memory, or in the same meta tensor.
-using TieKey = std::vector<int64_t>;
-
-TieKey tie_key(const Target& target) {
-  TieKey key = {reinterpret_cast<intptr_t>(target.handle), static_cast<int64_t>(target.dtype)};
-  const auto append = [&](Dims values) {
-    key.push_back(std::ssize(values));
-    key.insert(key.end(), values.begin(), values.end());
-  };
-  append(target.shape);
-  for (const auto& [tensor, boxes] : target.holders) {
-    const void* const memory = tensor.data() != nullptr ? tensor.data() : TensorAccess::state(tensor);
-    append({reinterpret_cast<intptr_t>(memory), tensor.device().is_cuda(), tensor.device().index(), std::ssize(boxes)});
-    append(tensor.shape());
-    if (!tensor.is_contiguous()) append(tensor.strides());
-    for (const Box& box : boxes) {
-      append(box.offset);
-      append(box.size);
-    }
-  }
-  return key;
-}
-
-absl::Status check_matches(const std::string& name, const Target& target, const StoredTensor& stored, bool cast) {
+absl::Status check_matches(const std::string& name, const Holding& target, const StoredTensor& stored, bool cast) {
   MESHCOMM_ASSIGN_OR_RETURN(const DType dtype, stored_dtype(name, stored));
   const bool castable = is_floating(dtype) && is_floating(target.dtype);
-  if (target.shape == stored.shape && (target.dtype == dtype || (cast && castable))) return absl::OkStatus();
+  if (target.shape == stored.shape() && (target.dtype == dtype || (cast && castable))) return absl::OkStatus();
   const char* advice = castable ? " Set LoadOptions::cast to convert it." : " Only floating-point dtypes convert.";
   return absl::InvalidArgumentError(absl::StrCat(
-      "tensor ", in_quotes(name), " is stored as ", to_string(dtype), to_string(stored.shape), ", but the state has ",
-      to_string(target.dtype), to_string(target.shape), ".", target.shape == stored.shape ? advice : ""));
-}
-
-// Adds the read of what `piece` has of `box`, if it has any.
-absl::Status add_read(std::vector<LoadPlan::Read>& reads, const StoredPiece& piece, DType dtype, const Box& box,
-                      Tensor to) {
-  FileView from{piece.begin, row_major_strides(piece.size), dtype};
-  for (size_t dim = 0; dim < box.size.size(); ++dim) {
-    const int64_t begin = std::max(box.offset[dim], piece.offset[dim]);
-    const int64_t end = std::min(box.offset[dim] + box.size[dim], piece.offset[dim] + piece.size[dim]);
-    if (begin >= end) return absl::OkStatus();
-    from.begin += (begin - piece.offset[dim]) * from.strides[dim] * size_of(dtype);
-    MESHCOMM_ASSIGN_OR_RETURN(to, to.narrow(dim, box.local_offset[dim] + begin - box.offset[dim], end - begin));
-  }
-  reads.push_back({piece.file, std::move(from), std::move(to)});
-  return absl::OkStatus();
+      "tensor ", in_quotes(name), " is stored as ", to_string(dtype), to_string(stored.shape()), ", but the state has ",
+      to_string(target.dtype), to_string(target.shape), ".", target.shape == stored.shape() ? advice : ""));
 }
 
 struct Source {
-  Target target;
+  Holding target;
+  std::optional<ReduceOp> blank;
   const StoredTensor* stored;
   const std::string* name;
 };
@@ -136,8 +66,8 @@ absl::Status check_apart(const std::vector<Source>& sources) {
   std::vector<MemoryUse> uses;
   std::vector<const std::string*> names;  // Of each use.
   for (const Source& source : sources) {
-    for (const Holder& holder : source.target.holders) {
-      if (!holder.tensor.device().is_meta()) uses.push_back({TensorAccess::state(holder.tensor), true});
+    for (const Holding::Part& part : source.target.parts) {
+      if (!part.tensor.device().is_meta()) uses.push_back({TensorAccess::state(part.tensor), true});
     }
     names.resize(uses.size(), source.name);
   }
@@ -148,9 +78,9 @@ absl::Status check_apart(const std::vector<Source>& sources) {
                                                  " share memory without being tied. Give each its own."));
 }
 
-absl::Status add_reads(LoadPlan& plan, const Source& source, const World& world, Stream stream) {
-  for (const Holder& holder : source.target.holders) {
-    Tensor to = holder.tensor;
+absl::Status add_source(LoadPlan& plan, const Source& source, const World& world, Stream stream) {
+  for (const Holding::Part& part : source.target.parts) {
+    Tensor to = part.tensor;
     if (to.device().is_meta()) {
       LoadPlan::NewStorage& fresh = plan.new_storage[TensorAccess::state(to)];
       if (TensorAccess::state(fresh.storage) == nullptr) {
@@ -159,10 +89,13 @@ absl::Status add_reads(LoadPlan& plan, const Source& source, const World& world,
       }
       to = fresh.storage;
     }
-    for (const StoredPiece& piece : source.stored->pieces) {
-      for (const Box& box : holder.boxes) {
-        MESHCOMM_RETURN_IF_ERROR(add_read(plan.reads, piece, *source.stored->type->dtype, box, to));
-      }
+    if (source.blank) {
+      plan.blanks.emplace_back(to, *source.blank);
+      continue;
+    }
+    for (const Box& box : part.boxes) {
+      MESHCOMM_ASSIGN_OR_RETURN(const Tensor view, view_box(to, box));
+      MESHCOMM_RETURN_IF_ERROR(add_reads(plan.reads, *source.stored, box.offset, view));
     }
   }
   return absl::OkStatus();
@@ -182,28 +115,23 @@ absl::Status missing_error(const std::vector<std::string>& missing, const Catalo
 
 }  // namespace
 
-absl::StatusOr<DType> stored_dtype(const std::string& name, const StoredTensor& stored) {
-  if (stored.type->dtype) return *stored.type->dtype;
-  return absl::InvalidArgumentError(
-      absl::StrCat("tensor ", in_quotes(name), " is stored as ", stored.type->name, ", for which there is no DType."));
-}
-
 absl::StatusOr<LoadPlan> plan_load(const Catalogue& catalogue, const StateDict& state,
                                    const checkpoint::LoadOptions& options, const World& world, Stream stream) {
   std::vector<Source> sources;
-  std::set<TieKey> found;
-  std::vector<std::pair<std::string, TieKey>> absent;
+  std::set<Holding::TieKey> found;
+  std::vector<std::pair<std::string, Holding::TieKey>> absent;
   for (const auto& [name, entry] : state) {
-    absl::StatusOr<Target> target = std::visit([](const auto& tensor) { return target_of(tensor); }, entry);
+    absl::StatusOr<Holding> target = Holding::of(entry);
     const absl::Status usable = target.ok() ? check_writable(*target) : target.status();
     if (!usable.ok()) return with_context(usable, "entry " + in_quotes(name));
     const auto stored = catalogue.tensors.find(name);
     if (stored == catalogue.tensors.end()) {
-      absent.emplace_back(name, tie_key(*target));
+      absent.emplace_back(name, target->tie_key());
       continue;
     }
     MESHCOMM_RETURN_IF_ERROR(check_matches(name, *target, stored->second, options.cast));
-    if (found.insert(tie_key(*target)).second) sources.push_back({*std::move(target), &stored->second, &name});
+    if (found.insert(target->tie_key()).second)
+      sources.push_back({*std::move(target), blanking_op(entry), &stored->second, &name});
   }
   MESHCOMM_RETURN_IF_ERROR(check_apart(sources));
 
@@ -212,24 +140,17 @@ absl::StatusOr<LoadPlan> plan_load(const Catalogue& catalogue, const StateDict& 
     if (!found.contains(key)) plan.missing.push_back(name);
   }
   if (!plan.missing.empty() && !options.allow_missing) return missing_error(plan.missing, catalogue);
-  for (const Source& source : sources) MESHCOMM_RETURN_IF_ERROR(add_reads(plan, source, world, stream));
-  std::sort(plan.reads.begin(), plan.reads.end(), [](const LoadPlan::Read& a, const LoadPlan::Read& b) {
-    return std::tie(a.file, a.from.begin) < std::tie(b.file, b.from.begin);
-  });
+  for (const Source& source : sources) MESHCOMM_RETURN_IF_ERROR(add_source(plan, source, world, stream));
+
+  std::set<size_t> needed;
+  for (const PieceRead& read : plan.reads) needed.insert(read.file);
+  for (const size_t file : needed) MESHCOMM_RETURN_IF_ERROR(open_stored(catalogue.files[file]).status());
   return plan;
 }
 
 absl::Status read_all(const Catalogue& catalogue, const LoadPlan& plan, Stream stream) {
-  BoxReader reader(stream);
-  for (auto read = plan.reads.begin(); read != plan.reads.end();) {
-    const size_t index = read->file;
-    MESHCOMM_ASSIGN_OR_RETURN(const InputFile file, InputFile::open(catalogue.files[index].path));
-    for (; read != plan.reads.end() && read->file == index; ++read) {
-      MESHCOMM_RETURN_IF_ERROR(reader.read(file, read->from, read->to));
-    }
-    MESHCOMM_RETURN_IF_ERROR(file.check_still(catalogue.files[index].version));
-  }
-  return absl::OkStatus();
+  for (const auto& [tensor, op] : plan.blanks) MESHCOMM_RETURN_IF_ERROR(fill_with_identity(tensor, op, stream));
+  return CatalogueReader(catalogue, stream).read(plan.reads);
 }
 
 }  // namespace meshcomm::internal

@@ -6,23 +6,18 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "meshcomm/checkpoint/box_reader.h"
-#include "meshcomm/checkpoint/catalogue.h"
+#include "meshcomm/checkpoint/catalogue_reader.h"
 #include "meshcomm/checkpoint/checkpoint.h"
 #include "meshcomm/collectives/world.h"
 
 namespace meshcomm::internal {
 
 struct LoadPlan {
-  struct Read {
-    size_t file;  // In Catalogue::files.
-    FileView from;
-    Tensor to;
-  };
   struct NewStorage {
     Tensor meta, storage;
   };
-  std::vector<Read> reads;                               // In the order of the files and of their bytes.
+  std::vector<PieceRead> reads;
+  std::vector<std::pair<Tensor, ReduceOp>> blanks;       // Terms of a Partial that take the op's identity.
   std::map<const TensorState*, NewStorage> new_storage;  // By the meta tensor.
   std::vector<std::string> missing;
 };
@@ -32,8 +27,5 @@ absl::StatusOr<LoadPlan> plan_load(const Catalogue& catalogue, const StateDict& 
                                    const checkpoint::LoadOptions& options, const World& world, Stream stream);
 
 absl::Status read_all(const Catalogue& catalogue, const LoadPlan& plan, Stream stream);
-
-// The DType, or an error if the stored type has none.
-absl::StatusOr<DType> stored_dtype(const std::string& name, const StoredTensor& stored);
 
 }  // namespace meshcomm::internal

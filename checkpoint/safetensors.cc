@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <tuple>
 #include <vector>
 
@@ -36,6 +37,7 @@ constexpr StoredType kStoredTypes[] = {
     {"F32", 32, DType::float32},
     {"F64", 64, DType::float64},
     {"C64", 64, DType::complex64},
+    {"C128", 128, DType::complex128},
     {"F8_E4M3FNUZ", 8, {}},
     {"F8_E5M2FNUZ", 8, {}},
     {"F8_E8M0", 8, {}},
@@ -92,11 +94,8 @@ class HeaderBuilder {
 
   Fault add_dtype(const JsonValue& value) {
     if (value.kind != Kind::text) return tensor_fault(draft_->name, "has a dtype that is not text");
-    for (const StoredType& type : kStoredTypes) {
-      if (value.text != type.name) continue;
-      draft_->type = &type;
-      return {};
-    }
+    draft_->type = find_stored_type(value.text);
+    if (draft_->type != nullptr && draft_->type->dtype != DType::complex128) return {};
     return tensor_fault(draft_->name, absl::StrCat("has the unknown dtype ", in_quotes(value.text)));
   }
 
@@ -211,6 +210,47 @@ absl::StatusOr<SafetensorsHeader> parse_header(const InputFile& file) {
 }
 
 }  // namespace
+
+const StoredType* find_stored_type(std::string_view name) {
+  for (const StoredType& type : kStoredTypes) {
+    if (name == type.name) return &type;
+  }
+  return nullptr;
+}
+
+const StoredType& stored_type(DType dtype) {
+  return *std::find_if(std::begin(kStoredTypes), std::end(kStoredTypes),
+                       [&](const StoredType& type) { return type.dtype == dtype; });
+}
+
+absl::StatusOr<std::string> write_header(const std::vector<HeaderEntry>& entries,
+                                         const std::map<std::string, std::string>& metadata) {
+  std::string text = std::string(kLengthBytes, '\0') + R"({"__metadata__":{)";
+  for (const auto& [key, value] : metadata) {
+    absl::StrAppend(&text, text.back() == '{' ? "" : ",", json_string(key), ":", json_string(value));
+  }
+  text += "}";
+  int64_t end = 0;
+  for (auto [name, dtype, shape] : entries) {
+    if (dtype == DType::complex128) {
+      dtype = DType::float64;
+      shape.push_back(2);
+    }
+    MESHCOMM_ASSIGN_OR_RETURN(const int64_t numel, checked_numel(shape));
+    const int64_t begin = std::exchange(end, end + numel * size_of(dtype));
+    absl::StrAppend(&text, ",", json_string(name), R"(:{"dtype":")", stored_type(dtype).name, R"(","shape":)",
+                    to_string(shape), R"(,"data_offsets":[)", begin, ",", end, "]}");
+  }
+  text += "}";
+  text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
+  const int64_t length = std::ssize(text) - kLengthBytes;
+  if (length > kMaxHeaderBytes) {
+    return absl::ResourceExhaustedError(absl::StrCat("the header for ", entries.size(), " tensors would take ", length,
+                                                     " bytes, and a safetensors file allows 100 MB."));
+  }
+  std::memcpy(text.data(), &length, kLengthBytes);
+  return text;
+}
 
 absl::StatusOr<SafetensorsHeader> read_header(const InputFile& file) {
   absl::StatusOr<SafetensorsHeader> header = parse_header(file);

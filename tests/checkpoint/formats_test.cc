@@ -224,7 +224,7 @@ TEST_CASE("the hub's cache is read through its links", "[cpu]") {
   EXPECT_ERROR(describe(model), kDataLoss, "refs/main");
 }
 
-TEST_CASE("pieces saved by torch.distributed.checkpoint are never taken for whole tensors", "[cpu]") {
+TEST_CASE("pieces saved by torch.distributed.checkpoint are joined, and never taken for whole tensors", "[cpu]") {
   const TemporaryDirectory directory;
   const auto piece_at = [](const std::string& corner) {
     return safetensors({counting("w", {3, 2})},
@@ -232,9 +232,18 @@ TEST_CASE("pieces saved by torch.distributed.checkpoint are never taken for whol
   };
   const fs::path first = write_file(directory / "shard-00001-model-00001-of-00001.safetensors", piece_at("[0, 0]"));
   const fs::path second = write_file(directory / "shard-00002-model-00001-of-00001.safetensors", piece_at("[3, 0]"));
-  for (const fs::path& path : {directory.path(), first, second}) {
-    EXPECT_ERROR(describe(path), kInvalidArgument, "pieces", "enable_consolidation");
+  CHECK(summary(directory.path()) == "w:int64[6,2]");
+  for (const fs::path& path : {first, second}) EXPECT_ERROR(describe(path), kInvalidArgument, "pieces", "directory");
+  for (const auto& [corner, fault] : std::map<std::string, std::string>{{"[4, 0]", "may be missing"},
+                                                                        {"[2, 0]", "overlaps"},
+                                                                        {"[3]", "number of dims"},
+                                                                        {"[-3, 0]", "not a list of offsets"}}) {
+    write_file(second, piece_at(corner));
+    EXPECT_ERROR(describe(directory.path()), kDataLoss, "\"w\"", fault);
   }
+  write_file(second, safetensors({counting("v", {1})}));
+  EXPECT_ERROR(describe(directory.path()), kDataLoss, "shard-00002", "not one of them");
+  write_file(second, piece_at("[3, 0]"));
   write_file(directory / "model.safetensors.index.json", index_of({{"w", second.filename()}}));
   EXPECT_ERROR(describe(directory.path()), kInvalidArgument, "pieces");
   write_file(directory / "model.safetensors.index.json", index_of({{"w", first.filename()}}));

@@ -1,10 +1,8 @@
-#include <fstream>
-
 #include "absl/strings/str_cat.h"
 #include "meshcomm/checkpoint/hugging_face.h"
 #include "meshcomm/checkpoint/load_plan.h"
 #include "meshcomm/meshcomm.h"
-#include "tests/checkpoint/files.h"
+#include "tests/checkpoint/states.h"
 #include "tests/support/catch.h"
 #include "tests/support/ranks.h"
 
@@ -14,20 +12,6 @@ namespace {
 using checkpoint::load;
 using checkpoint::Loaded;
 using Names = std::vector<std::string>;
-
-Tensor meta(Dims shape, DType dtype = DType::int64) { return VALUE(Tensor::empty(shape, dtype, Device::meta())); }
-Tensor filled(const World& world, Dims shape) { return tensor_of(world, Ints(count_of(shape), -1), shape); }
-Ints values_at(const StateDict& state, const std::string& name) {
-  return values_of(VALUE(full_tensor(state.at(name))));
-}
-
-// What this thread has asked the system to read so far.
-int64_t bytes_read() {
-  std::string label;
-  int64_t count = 0;
-  EXPECT(std::ifstream("/proc/thread-self/io") >> label >> count);
-  return count;
-}
 
 TEST_CASE("what describe gives is loaded with its bytes, in every stored dtype") {
   const std::map<std::string, DType> dtypes = {
@@ -194,7 +178,6 @@ TEST_CASE("one member's bad entry or path fails the load on all, before any tens
   const fs::path other =
       write_file(directory / "other.safetensors", safetensors({counting("a", {2}), counting("b", {2})}));
   on_ranks(3, [&](const World& world) {
-    const DeviceMesh mesh = VALUE(DeviceMesh::create(world, {{"tp", 3}}));
     const Tensor real = filled(world, {2});
     const Tensor unallocated = meta({2});
     const bool culprit = world.rank() == GlobalRank(1);
@@ -209,8 +192,6 @@ TEST_CASE("one member's bad entry or path fails the load on all, before any tens
     EXPECT_ERROR(load_with("h.z", meta({4}, DType::uint64)), kInvalidArgument, "uint64[4]");
     EXPECT_ERROR(load_with("h.z", Tensor()), kInvalidArgument, "\"h.z\"", "default-constructed");
     EXPECT_ERROR(load_with("h.z", DTensor()), kInvalidArgument, "\"h.z\"", "default-constructed");
-    EXPECT_ERROR(load_with("h.z", VALUE(DTensor::meta(mesh, {Partial{}}, {4}, DType::int64))), kInvalidArgument,
-                 "Partial");
     EXPECT_ERROR(load_with("h.z", VALUE(Tensor::view(real.data(), {4}, DType::int64, real.device(), {0}))),
                  kInvalidArgument, "overlaps itself");
     EXPECT_ERROR(load_with("h.z", Pieces{{4}, DType::int64, {{{0}, VALUE(real.narrow(0, 1, 1))}}}), kInvalidArgument,
