@@ -7,26 +7,15 @@
 #include <cstring>
 #include <iostream>
 #include <numeric>
-#include <random>
 
 #include "absl/strings/str_format.h"
 #include "bench/perf/flags.h"
 #include "bench/perf/raw_gpu.h"
 #include "bench/perf/report.h"
+#include "bench/perf/test_data.h"
 
 namespace meshcomm::bench {
 namespace {
-
-using Bytes = std::vector<uint8_t>;
-
-// Different for every rank of the world and every check, so that data from the wrong group or call shows.
-Bytes pattern(GlobalRank rank, uint64_t check, int64_t bytes) {
-  std::mt19937_64 random(check << 32 | rank.value());
-  std::vector<uint64_t> words(bytes / sizeof(uint64_t) + 1);
-  std::generate(words.begin(), words.end(), std::ref(random));
-  const auto* const first = reinterpret_cast<const uint8_t*>(words.data());
-  return {first, first + bytes};
-}
 
 absl::StatusOr<Tensor> shaped_like(const Tensor& tensor, Bytes& bytes) {
   return Tensor::view(bytes.data(), tensor.shape(), tensor.dtype(), Device::cpu());
@@ -48,21 +37,23 @@ class Driver {
       : collective_(collective), flags_(flags), world_(std::move(world)), group_(std::move(group)) {}
 
   absl::Status run() {
-    if (collective_.has_root && flags_.root >= 0) {
+    if (collective_.has_root() && flags_.root >= 0) {
       MESHCOMM_RETURN_IF_ERROR(group_.to_global_rank(GroupRank(flags_.root)).status());
     }
     if (world_.device().is_cuda()) {
       MESHCOMM_ASSIGN_OR_RETURN(gpu_, RawGpu::create(world_.device()));
-      MESHCOMM_RETURN_IF_ERROR(gpu_->connect(group_));
+      if (collective_.run_raw != nullptr) MESHCOMM_RETURN_IF_ERROR(gpu_->connect(group_));
       options_.stream = gpu_->stream();
     }
     MESHCOMM_ASSIGN_OR_RETURN(const std::vector<std::string> ranks, world_.group().all_gather_bytes(describe_rank()));
-    if (world_.rank() == GlobalRank(0)) report_.emplace(collective_.program, flags_, ranks);
-    const bool each_root = collective_.has_root && flags_.root < 0;
+    if (world_.rank() == GlobalRank(0)) report_.emplace(std::string(collective_.program), flags_, ranks);
+    const bool each_root = collective_.has_root() && flags_.root < 0;
     for (int cycle = 0; flags_.cycles == 0 || cycle < flags_.cycles; ++cycle) {
       for (const DType dtype : flags_.dtypes) {
-        for (int turn = 0; turn < (each_root ? group_.size() : 1); ++turn) {
-          MESHCOMM_RETURN_IF_ERROR(run_sizes(dtype, GroupRank(each_root ? turn : flags_.root)));
+        for (const ReduceOp reduce : flags_.reductions) {
+          for (int turn = 0; turn < (each_root ? group_.size() : 1); ++turn) {
+            MESHCOMM_RETURN_IF_ERROR(run_sizes(dtype, reduce, GroupRank(each_root ? turn : flags_.root)));
+          }
         }
       }
     }
@@ -85,29 +76,43 @@ class Driver {
                                : Tensor::empty({count}, dtype, world_.device());
   }
 
-  absl::Status run_sizes(DType dtype, GroupRank root) {
+  absl::Status run_sizes(DType dtype, ReduceOp reduce, GroupRank root) {
     MESHCOMM_ASSIGN_OR_RETURN(const Tensor in_storage, allocate(dtype));
     MESHCOMM_ASSIGN_OR_RETURN(const Tensor out_storage, allocate(dtype));
-    const int pieces = collective_.gathers ? group_.size() : 1;
+    const int in_pieces = collective_.splits_input ? group_.size() : 1;
+    const int out_pieces = collective_.joins_output() ? group_.size() : 1;
+    const bool has_pieces = collective_.splits_input || collective_.joins_output();
+    const int pieces = std::max(in_pieces, out_pieces);
     for (int64_t size = flags_.min_bytes; size <= flags_.max_bytes;
          size = std::max(size + 1, flags_.step_factor > 1 ? size * flags_.step_factor : size + flags_.step_bytes)) {
-      const int64_t count = (collective_.gathers ? size / pieces / 16 * 16 : size) / size_of(dtype);
-      Row row{count * pieces * size_of(dtype), count, dtype, collective_.has_root ? root.value() : -1};
-      MESHCOMM_ASSIGN_OR_RETURN(const Tensor in, in_storage.narrow(0, flags_.unalign, count));
-      MESHCOMM_ASSIGN_OR_RETURN(const Tensor out, out_storage.narrow(0, flags_.unalign, count * pieces));
-      MESHCOMM_ASSIGN_OR_RETURN(const Tensor own,
-                                out.narrow(0, collective_.gathers ? count * group_.rank().value() : 0, count));
-      const Call out_of_place{group_, in, out, false, root, options_};
-      const Call in_place{group_, own, out, true, root, options_};
+      const int64_t count = (has_pieces ? size / pieces / 16 * 16 : size) / size_of(dtype);
+      Row row{count * pieces * size_of(dtype), count, dtype, collective_.reduces() ? reduction_name(reduce) : "none",
+              collective_.has_root() ? root.value() : -1};
+      MESHCOMM_ASSIGN_OR_RETURN(const Tensor in, in_storage.narrow(0, flags_.unalign, count * in_pieces));
+      MESHCOMM_ASSIGN_OR_RETURN(const Tensor out, out_storage.narrow(0, flags_.unalign, count * out_pieces));
+      const Call out_of_place{group_, in, out, false, root, reduce, options_};
+      MESHCOMM_ASSIGN_OR_RETURN(const Call in_place, in_place_form(out_of_place));
       MESHCOMM_ASSIGN_OR_RETURN(row.out_of_place, measure(out_of_place, Library::meshcomm));
       MESHCOMM_ASSIGN_OR_RETURN(row.in_place, measure(in_place, Library::meshcomm));
-      if (gpu_) {
+      if (!in_place.in_place) row.in_place.wrong.reset();
+      if (gpu_ && collective_.run_raw != nullptr) {
         MESHCOMM_ASSIGN_OR_RETURN(row.nccl_out_of_place, measure(out_of_place, Library::nccl));
         MESHCOMM_ASSIGN_OR_RETURN(row.nccl_in_place, measure(in_place, Library::nccl));
       }
       if (report_) report_->add(row);
     }
     return absl::OkStatus();
+  }
+
+  // Where there is none, the call is timed again as it is, so that the table keeps its columns.
+  absl::StatusOr<Call> in_place_form(Call call) const {
+    if (!collective_.can_run_in_place()) return call;
+    const Tensor whole = collective_.splits_input ? call.in : call.out;
+    Tensor& piece = collective_.splits_input ? call.out : call.in;
+    const int64_t first = piece.numel() < whole.numel() ? piece.numel() * group_.rank().value() : 0;
+    MESHCOMM_ASSIGN_OR_RETURN(piece, whole.narrow(0, first, piece.numel()));
+    call.in_place = true;
+    return call;
   }
 
   absl::StatusOr<Cell> measure(const Call& call, Library library) {
@@ -130,15 +135,14 @@ class Driver {
                                  *std::min_element(times.begin(), times.end()),
                                  *std::max_element(times.begin(), times.end())};
     Cell cell{by_average[flags_.average]};
-    cell.algorithm_gbps = static_cast<double>(call.out.nbytes()) / cell.microseconds / 1e3;
-    cell.bus_gbps = cell.algorithm_gbps * (collective_.gathers ? (group_.size() - 1.0) / group_.size() : 1);
+    cell.algorithm_gbps = static_cast<double>(std::max(call.in.nbytes(), call.out.nbytes())) / cell.microseconds / 1e3;
+    cell.bus_gbps = cell.algorithm_gbps * collective_.bus_factor(group_.size());
     if (flags_.checks > 0) cell.wrong = std::accumulate(wrongs.begin(), wrongs.end(), int64_t{0});
     return cell;
   }
 
   absl::Status run_once(const Call& call, Library library) const {
-    if (library == Library::meshcomm) return collective_.run(call);
-    return collective_.gathers ? gpu_->all_gather(call.in, call.out) : gpu_->broadcast(call.in, call.out, call.root);
+    return library == Library::meshcomm ? collective_.run(call) : collective_.run_raw(*gpu_, call);
   }
 
   // The calls have ended when it returns.
@@ -152,15 +156,8 @@ class Driver {
   }
 
   absl::StatusOr<int64_t> count_wrong(const Call& call, Library library) {
-    ++checks_made_;
-    Bytes expected;
-    for (int member = 0; member < group_.size(); ++member) {
-      if (!collective_.gathers && GroupRank(member) != call.root) continue;
-      const Bytes piece = pattern(group_.members()[member], checks_made_, call.in.nbytes());
-      expected.insert(expected.end(), piece.begin(), piece.end());
-    }
-    Bytes input = pattern(world_.rank(), checks_made_, call.in.nbytes());
-    Bytes output(expected.size());
+    auto [input, expected] = make_test_data(collective_, call, ++checks_made_);
+    Bytes output(call.out.nbytes());
     std::transform(expected.begin(), expected.end(), output.begin(), std::bit_not<uint8_t>());
     MESHCOMM_ASSIGN_OR_RETURN(const Tensor host_in, shaped_like(call.in, input));
     MESHCOMM_ASSIGN_OR_RETURN(const Tensor host_out, shaped_like(call.out, output));
@@ -199,7 +196,8 @@ class Driver {
 }  // namespace
 
 int perf_main(const Collective& collective, int argc, char** argv) {
-  const std::variant<Flags, EarlyExit> parsed = parse_flags(collective.program, argc, argv);
+  const std::variant<Flags, EarlyExit> parsed =
+      parse_flags(std::string(collective.program), collective.reduces(), argc, argv);
   const Flags* const flags = std::get_if<Flags>(&parsed);
   WorldOptions options;
   if (flags != nullptr && flags->timeout_seconds > 0) options.timeout = absl::Seconds(flags->timeout_seconds);
@@ -216,7 +214,7 @@ int perf_main(const Collective& collective, int argc, char** argv) {
   if (flags != nullptr) {
     const absl::StatusOr<ProcessGroup> group = choose_group(*world, *flags);
     const absl::Status status = group.ok() ? Driver(collective, *flags, *world, *group).run() : group.status();
-    if (!status.ok()) outcome = {1, absl::StrFormat("%s: %s\n", collective.program, status.message())};
+    if (!status.ok()) outcome = {1, absl::StrFormat("%s: %s\n", std::string(collective.program), status.message())};
     // All ranks find the same fault in the flags. Any other may be this rank's alone.
     if (!status.ok() && !absl::IsInvalidArgument(status)) {
       std::cerr << outcome.text;
@@ -227,5 +225,7 @@ int perf_main(const Collective& collective, int argc, char** argv) {
   // A launcher stops the job at the first exit, so nobody leaves before rank 0 has spoken.
   return world->group().barrier().ok() ? outcome.code : 1;
 }
+
+int perf_main(const char* program, int argc, char** argv) { return perf_main(collective_of(program), argc, argv); }
 
 }  // namespace meshcomm::bench

@@ -14,6 +14,8 @@ constexpr std::pair<DType, const char*> kNcclTypes[] = {
     {DType::float16, "half"},      {DType::float32, "float"},        {DType::float64, "double"},
     {DType::bfloat16, "bfloat16"}, {DType::float8_e4m3fn, "f8e4m3"}, {DType::float8_e5m2, "f8e5m2"}};
 
+constexpr const char* kNcclReductions[] = {"sum", "prod", "min", "max", "avg"};  // In the order of ReduceOp.
+
 struct FixedFlag {
   const char* names;
   int value;
@@ -63,6 +65,15 @@ std::vector<DType> read_dtypes(const std::string& text) {
   return {*dtype};
 }
 
+std::vector<ReduceOp> read_reductions(const std::string& text) {
+  std::vector<ReduceOp> reductions;
+  for (int index = 0; index < std::ssize(kNcclReductions); ++index) {
+    if (text == "all" || text == kNcclReductions[index]) reductions.push_back(static_cast<ReduceOp>(index));
+  }
+  if (reductions.empty()) throw CLI::ValidationError("--op", "meshcomm has no " + text + ".");
+  return reductions;
+}
+
 }  // namespace
 
 std::string type_name(DType dtype) {
@@ -72,7 +83,9 @@ std::string type_name(DType dtype) {
   return to_string(dtype);
 }
 
-std::variant<Flags, EarlyExit> parse_flags(const std::string& program, int argc, char** argv) {
+std::string reduction_name(ReduceOp reduce) { return kNcclReductions[static_cast<int>(reduce)]; }
+
+std::variant<Flags, EarlyExit> parse_flags(const std::string& program, bool reduces, int argc, char** argv) {
   constexpr int kMany = 1'000'000'000;
   Flags flags;
   std::string datatype = "float", reduce = "sum", memory = "world";
@@ -93,8 +106,8 @@ std::variant<Flags, EarlyExit> parse_flags(const std::string& program, int argc,
   add_number(app, "-a,--average", flags.average, 0, 3, "Time shown: 0 rank 0's, 1 mean, 2 min, 3 max");
   add_number(app, "-z,--blocking", flags.blocking, 0, 3, "On GPUs, above 0 waits for each call to end");
   app.add_option("-d,--datatype", datatype, "A dtype, or all")->capture_default_str();
-  app.add_option("-o,--op", reduce, "No effect without a reduction")
-      ->check(CLI::IsMember({"sum", "prod", "max", "min", "avg", "mulsum", "all"}, CLI::ignore_case));
+  app.add_option("-o,--op", reduce, "The reduction, if there is one")
+      ->transform(CLI::IsMember({"sum", "prod", "max", "min", "avg", "mulsum", "all"}, CLI::ignore_case));
   app.add_option("-J,--output_file", flags.output_file, "Also write the results to this JSON file");
   app.add_option("--memory", memory, "Tensors from World::empty, or from Tensor::empty")
       ->transform(CLI::IsMember({"world", "plain"}, CLI::ignore_case))
@@ -108,6 +121,7 @@ std::variant<Flags, EarlyExit> parse_flags(const std::string& program, int argc,
   try {
     app.parse(argc, argv);
     flags.dtypes = read_dtypes(datatype);
+    if (reduces) flags.reductions = read_reductions(reduce);
     if (flags.min_bytes > flags.max_bytes) {
       throw CLI::ValidationError(
           absl::StrCat("--minbytes (", flags.min_bytes, ") is above --maxbytes (", flags.max_bytes, ")."));

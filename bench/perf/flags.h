@@ -13,6 +13,7 @@ struct Flags {
   int64_t min_bytes = 32 << 20, max_bytes = 32 << 20, step_bytes = 1 << 20, step_factor = 1;
   int iterations = 20, warm_up_iterations = 1, aggregated = 1, cycles = 1, checks = 1, timeout_seconds = 0;
   std::vector<DType> dtypes;
+  std::vector<ReduceOp> reductions = {ReduceOp::sum};
   int root = 0;  // A group rank, or -1 for each in turn.
   int unalign = 0;
   int blocking = 0;
@@ -30,9 +31,10 @@ struct EarlyExit {
   std::string text;
 };
 
-std::variant<Flags, EarlyExit> parse_flags(const std::string& program, int argc, char** argv);
+std::variant<Flags, EarlyExit> parse_flags(const std::string& program, bool reduces, int argc, char** argv);
 
-// As nccl-tests spells it.
+// As nccl-tests spells them.
 std::string type_name(DType dtype);
+std::string reduction_name(ReduceOp reduce);
 
 }  // namespace meshcomm::bench

@@ -54,7 +54,7 @@ Report::Report(std::string program, const Flags& flags, const std::vector<std::s
 }
 
 void Report::add(const Row& row) {
-  absl::PrintF("%12d  %12d  %8s  %6s  %6d%s%s\n", row.bytes, row.count, type_name(row.dtype), "none", row.root,
+  absl::PrintF("%12d  %12d  %8s  %6s  %6d%s%s\n", row.bytes, row.count, type_name(row.dtype), row.reduction, row.root,
                format_cell(row.out_of_place), format_cell(row.in_place));
   if (row.nccl_out_of_place && row.nccl_in_place) {
     absl::PrintF("%-52s%s%s  meshcomm: %.1f%% and %.1f%% of NCCL\n", "# raw NCCL", format_cell(*row.nccl_out_of_place),
@@ -82,6 +82,7 @@ absl::Status Report::finish() const {
       results.push_back({{"size", row.bytes},
                          {"count", row.count},
                          {"type", type_name(row.dtype)},
+                         {"redop", row.reduction},
                          {"root", row.root},
                          {"out_of_place", cell_json(row.out_of_place)},
                          {"in_place", cell_json(row.in_place)}});

@@ -17,6 +17,7 @@ struct Cell {
 struct Row {
   int64_t bytes, count;
   DType dtype;
+  std::string reduction;
   int root;  // -1 when there is none.
   Cell out_of_place, in_place;
   std::optional<Cell> nccl_out_of_place = {}, nccl_in_place = {};  // On GPUs.

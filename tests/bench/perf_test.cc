@@ -1,5 +1,6 @@
 // What the *_perf programs print, not how fast they are.
 #include "absl/strings/str_split.h"
+#include "bench/perf/collectives.h"
 #include "bench/perf/driver.h"
 #include "tests/support/catch.h"
 #include "tests/support/checks.h"
@@ -50,10 +51,29 @@ TEST_CASE("all_gather_perf runs on the groups along a mesh dim") {
             std::vector<Words>{{"0", "0", "float", "none", "-1", "N/A", "N/A"}});
 }
 
+TEST_CASE("every program of the family checks its own kind of result") {
+  using Rows = std::vector<Words>;
+  const std::pair<std::string, Rows> cases[] = {
+      {"all_reduce_perf -d bfloat16 -o all",
+       {{"9600", "4800", "bfloat16", "sum", "-1", "0", "0"},
+        {"9600", "4800", "bfloat16", "prod", "-1", "0", "0"},
+        {"9600", "4800", "bfloat16", "min", "-1", "0", "0"},
+        {"9600", "4800", "bfloat16", "max", "-1", "0", "0"},
+        {"9600", "4800", "bfloat16", "avg", "-1", "0", "0"}}},
+      {"reduce_scatter_perf -d int8 -o AVG", {{"9600", "3200", "int8", "avg", "-1", "0", "0"}}},
+      {"reduce_perf -r 2 -d f8e5m2", {{"9600", "9600", "f8e5m2", "sum", "2", "0", "0"}}},
+      {"alltoall_perf --memory plain", {{"9600", "800", "float", "none", "-1", "0", "N/A"}}},
+      {"gather_perf -r 1", {{"9600", "800", "float", "none", "1", "0", "0"}}},
+      {"scatter_perf -r 1 -o max", {{"9600", "800", "float", "none", "1", "0", "0"}}},
+      {"sendrecv_perf", {{"9600", "2400", "float", "none", "-1", "0", "N/A"}}}};
+  for (const auto& [command, rows] : cases) EXPECT_EQ(facts(run_perf(3, command + " -b 9600 -e 9600 -n 2")), rows);
+}
+
 TEST_CASE("data that does not arrive is counted and fails the run") {
-  const Outcome outcome = run_processes(1, [](int) {
+  bench::Collective idle = bench::collective_of(GENERATE("all_gather_perf", "all_reduce_perf"));
+  idle.run = [](const bench::Call&) { return absl::OkStatus(); };
+  const Outcome outcome = run_processes(1, [&](int) {
     const char* arguments[] = {"idle_perf", "-b", "64", "-e", "64"};
-    const bench::Collective idle{"idle_perf", false, true, [](const bench::Call&) { return absl::OkStatus(); }};
     EXPECT_EQ(bench::perf_main(idle, 5, const_cast<char**>(arguments)), 1);
   })[0];
   require_all_ok({outcome});
