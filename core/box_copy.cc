@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "meshcomm/core/bulk_copy.h"
-
 namespace meshcomm::internal {
 namespace {
 
@@ -50,7 +48,9 @@ auto* plane_copier(int64_t run_bytes) {
 }
 
 void copy_axes(std::byte* to, const std::byte* from, int64_t run_bytes, absl::Span<const Axis> axes) {
-  if (axes.size() <= 2) {
+  const bool has_short_rows = run_bytes >= kShortestRowBytes && run_bytes <= kLongestShortRowBytes;
+  if (has_short_rows && axes.size() == 1) return copy_short_rows(to, from, run_bytes, axes[0]);
+  if (!has_short_rows && axes.size() <= 2) {
     plane_copier(run_bytes)(to, from, run_bytes, axes[0], axes.size() == 2 ? axes[1] : Axis{1, 0, 0});
     return;
   }
@@ -60,8 +60,28 @@ void copy_axes(std::byte* to, const std::byte* from, int64_t run_bytes, absl::Sp
   }
 }
 
+constexpr int64_t kShortestStreamedRun = 1 << 10;
+
+// Only whole cache lines stream well, so short runs are first put together in the nearest cache.
+void stream_packed(std::byte* to, const std::byte* from, int64_t run_bytes, Axis rows) {
+  std::byte together[16 << 10];
+  const int64_t rows_at_once = std::ssize(together) / run_bytes;
+  for (int64_t row = 0; row < rows.length; row += rows_at_once) {
+    const Axis some{std::min(rows_at_once, rows.length - row), run_bytes, rows.from_stride};
+    copy_axes(together, from + row * rows.from_stride, run_bytes, {&some, 1});
+    stream_bytes(to + row * run_bytes, together, some.length * run_bytes);
+  }
+}
+
+bool streams_well(const BoxCopy& copy) {
+  if (copy.run_bytes >= kShortestStreamedRun) return true;
+  return copy.run_bytes >= kShortestRowBytes && !copy.axes.empty() && copy.axes[0].to_stride == copy.run_bytes &&
+         copy.axes[0].length * copy.run_bytes >= kShortestStreamedRun;
+}
+
 void stream_axes(std::byte* to, const std::byte* from, int64_t run_bytes, absl::Span<const Axis> axes) {
   if (axes.empty()) return stream_bytes(to, from, run_bytes);
+  if (axes.size() == 1 && run_bytes < kShortestStreamedRun) return stream_packed(to, from, run_bytes, axes[0]);
   const Axis outer = axes.back();
   for (int64_t index = 0; index < outer.length; ++index) {
     stream_axes(to + index * outer.to_stride, from + index * outer.from_stride, run_bytes, axes.first(axes.size() - 1));
@@ -107,7 +127,6 @@ void copy_on_cpu(const BoxCopy& copy) {
 
 void copy_all_on_cpu(absl::Span<const BoxCopy> copies) {
   constexpr int64_t kStreamFromBytes = 16 << 20;
-  constexpr int64_t kShortestStreamedRun = 1 << 10;
   int64_t total = 0;
   for (const BoxCopy& copy : copies) {
     int64_t bytes = copy.run_bytes;
@@ -115,7 +134,7 @@ void copy_all_on_cpu(absl::Span<const BoxCopy> copies) {
     total += bytes;
   }
   for (const BoxCopy& copy : copies) {
-    if (total >= kStreamFromBytes && copy.run_bytes >= kShortestStreamedRun) {
+    if (total >= kStreamFromBytes && streams_well(copy)) {
       stream_axes(copy.to, copy.from, copy.run_bytes, copy.axes);
     } else {
       copy_on_cpu(copy);

@@ -4,15 +4,14 @@
 #include <cstdint>
 
 #include "absl/container/inlined_vector.h"
+#include "meshcomm/core/bulk_copy.h"
 #include "meshcomm/core/tensor.h"
 
 namespace meshcomm::internal {
 
 // A copy between two strided views that do not overlap, in its simplest form: gapless runs, repeated along axes.
 struct BoxCopy {
-  struct Axis {
-    int64_t length, to_stride, from_stride;  // Strides are in bytes.
-  };
+  using Axis = CopyAxis;
   std::byte* to = nullptr;
   const std::byte* from = nullptr;
   int64_t run_bytes = 0;              // 0 when there is nothing to copy.
@@ -24,7 +23,7 @@ BoxCopy plan_copy(void* to, Dims to_strides, const void* from, Dims from_strides
 BoxCopy plan_copy(const Tensor& to, const Tensor& from);
 
 void copy_on_cpu(const BoxCopy& copy);
-// The same for many. If they come to more than a cache holds, long runs are written past it.
+// The same for many. If they come to more than a cache holds, long stretches are written past it.
 void copy_all_on_cpu(absl::Span<const BoxCopy> copies);
 
 }  // namespace meshcomm::internal

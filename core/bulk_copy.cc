@@ -29,6 +29,26 @@ void stream(std::byte* to, const std::byte* from, int64_t bytes) {
   hwy::FlushStream();
 }
 
+void short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis rows) {
+  const hn::CappedTag<uint8_t, kShortestRowBytes / 2> d;
+  const auto vector = static_cast<int64_t>(hn::Lanes(d));
+  const auto copy_two = [&](int64_t at) HWY_ATTR {
+    const auto* const source = reinterpret_cast<const uint8_t*>(from + at);
+    const auto first = hn::LoadU(d, source);
+    const auto second = hn::LoadU(d, source + vector);
+    hn::StoreU(first, d, reinterpret_cast<uint8_t*>(to + at));
+    hn::StoreU(second, d, reinterpret_cast<uint8_t*>(to + at + vector));
+  };
+  for (int64_t row = 0; row < rows.length; ++row, to += rows.to_stride, from += rows.from_stride) {
+    // The ends overlap the middle, whose stores are aligned.
+    copy_two(0);
+    const int64_t last = row_bytes - 2 * vector;
+    int64_t at = 2 * vector - static_cast<int64_t>(reinterpret_cast<uintptr_t>(to) % vector);
+    for (; at < last; at += 2 * vector) copy_two(at);
+    copy_two(last);
+  }
+}
+
 }  // namespace meshcomm::internal::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -36,9 +56,14 @@ HWY_AFTER_NAMESPACE();
 namespace meshcomm::internal {
 
 HWY_EXPORT(stream);
+HWY_EXPORT(short_rows);
 
 void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes) {
   HWY_DYNAMIC_DISPATCH(stream)(to, from, bytes);
+}
+
+void copy_short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis& rows) {
+  HWY_DYNAMIC_DISPATCH(short_rows)(to, from, row_bytes, rows);
 }
 
 }  // namespace meshcomm::internal

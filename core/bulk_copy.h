@@ -10,6 +10,15 @@ namespace meshcomm::internal {
 // before any later store when this returns.
 void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes);
 
+// A repetition of a copy. Strides are in bytes.
+struct CopyAxis {
+  int64_t length, to_stride, from_stride;
+};
+
+// Between these lengths, a loop of vectors beats a call of memcpy for each row.
+inline constexpr int64_t kShortestRowBytes = 64, kLongestShortRowBytes = 1024;
+void copy_short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis& rows);
+
 // The two ranges are apart, or the same.
 inline void copy_bytes(std::byte* to, const std::byte* from, int64_t bytes, bool streaming = false) {
   if (bytes == 0 || to == from) return;

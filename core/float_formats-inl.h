@@ -12,6 +12,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "absl/types/span.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace meshcomm::internal::HWY_NAMESPACE {
 
@@ -59,11 +61,14 @@ struct BFloat16 {
     return hn::BitCast(d, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<D>(), load_as<uint16_t>(d, from))));
   }
   template <class D>
-  static HWY_INLINE auto narrow(D d, hn::Vec<D> value) {
+  static HWY_INLINE auto round(D d, hn::Vec<D> value) {
     const hn::RebindToUnsigned<D> du;
     const auto quiet = hn::IfThenElse(hn::IsNaN(value), hn::BitCast(d, hn::Set(du, 0x7fc00000)), value);
-    const auto rounded = round_off<16>(du, hn::BitCast(du, quiet));
-    return hn::DemoteTo(hn::Rebind<uint16_t, D>(), hn::BitCast(hn::RebindToSigned<D>(), rounded));
+    return round_off<16>(du, hn::BitCast(du, quiet));
+  }
+  template <class D>
+  static HWY_INLINE auto narrow(D d, hn::Vec<D> value) {
+    return hn::DemoteTo(hn::Rebind<uint16_t, D>(), hn::BitCast(hn::RebindToSigned<D>(), round(d, value)));
   }
 };
 
@@ -132,6 +137,39 @@ struct Float16 {
 #else
 using Float16 = SmallFloat<uint16_t, 10, true>;
 #endif
+
+// Two vectors' worth of elements, in whichever order is quickest: store_pair() undoes it.
+template <class Format, class D>
+HWY_INLINE void load_pair(Format, D d, const std::byte* from, hn::Vec<D>& first, hn::Vec<D>& second) {
+  first = Format::load(d, from);
+  second = Format::load(d, from + hn::Lanes(d) * Format::kBytes);
+}
+
+template <class Format, class D>
+HWY_INLINE void store_pair(Format, D d, hn::Vec<D> first, hn::Vec<D> second, absl::Span<std::byte* const> outputs,
+                           int64_t offset) {
+  const auto first_stored = Format::narrow(d, first);
+  const auto second_stored = Format::narrow(d, second);
+  for (std::byte* const output : outputs) {
+    store_at(d, first_stored, output + offset);
+    store_at(d, second_stored, output + offset + hn::Lanes(d) * Format::kBytes);
+  }
+}
+
+// Taking the low and the high half of each 32 bits moves nothing between lanes.
+template <class D>
+HWY_INLINE void load_pair(BFloat16, D d, const std::byte* from, hn::Vec<D>& low, hn::Vec<D>& high) {
+  const auto both = load_as<uint32_t>(d, from);
+  low = hn::BitCast(d, hn::ShiftLeft<16>(both));
+  high = hn::BitCast(d, hn::And(both, hn::Set(hn::RebindToUnsigned<D>(), 0xffff0000)));
+}
+
+template <class D>
+HWY_INLINE void store_pair(BFloat16, D d, hn::Vec<D> low, hn::Vec<D> high, absl::Span<std::byte* const> outputs,
+                           int64_t offset) {
+  const auto both = hn::Or(BFloat16::round(d, low), hn::ShiftLeft<16>(BFloat16::round(d, high)));
+  for (std::byte* const output : outputs) store_at(d, both, output + offset);
+}
 
 }  // namespace meshcomm::internal::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -33,39 +33,61 @@ HWY_INLINE V combine(V a, V b) {
   }
 }
 
-// Reduces pairs of vectors of `d` from element `at` for as long as they fit, and returns where it stopped. With a step
-// of one vector, both halves of a pair are the same.
-template <class Format, ReduceOp kOp, int kVectors, class D>
-HWY_INLINE int64_t reduce_vectors(D d, Reduction job, int64_t at) {
+// Reduces one vector of `d` at a time from element `at` for as long as they fit, and returns where it stopped.
+template <class Format, ReduceOp kOp, class D>
+HWY_INLINE int64_t reduce_vectors(D d, const Reduction job, int64_t at) {
   const auto lanes = static_cast<int64_t>(hn::Lanes(d));
-  const int64_t gap = (kVectors - 1) * lanes * Format::kBytes;
-  const auto divisor = hn::Set(d, static_cast<hn::TFromD<D>>(job.inputs.size()));
-  for (; at + kVectors * lanes <= job.count; at += kVectors * lanes) {
+  for (; at + lanes <= job.count; at += lanes) {
     const int64_t offset = at * Format::kBytes;
-    auto first = Format::load(d, job.inputs[0] + offset);
-    auto second = Format::load(d, job.inputs[0] + offset + gap);
+    auto total = Format::load(d, job.inputs[0] + offset);
     for (size_t input = 1; input < job.inputs.size(); ++input) {
-      first = combine<kOp>(first, Format::load(d, job.inputs[input] + offset));
-      second = combine<kOp>(second, Format::load(d, job.inputs[input] + offset + gap));
+      total = combine<kOp>(total, Format::load(d, job.inputs[input] + offset));
+    }
+    if (kOp == ReduceOp::sum && job.op == ReduceOp::avg) total = hn::Div(total, hn::Set(d, job.inputs.size()));
+    const auto stored = Format::narrow(d, total);
+    for (std::byte* const output : job.outputs) store_at(d, stored, output + offset);
+  }
+  return at;
+}
+
+// The same from the start, two pairs of vectors at a time.
+template <class Format, ReduceOp kOp, class D>
+HWY_INLINE int64_t reduce_pairs(D d, const Reduction job) {
+  const auto pair = static_cast<int64_t>(2 * hn::Lanes(d));
+  const int64_t gap = pair * Format::kBytes;
+  int64_t at = 0;
+  for (; at + 2 * pair <= job.count; at += 2 * pair) {
+    const int64_t offset = at * Format::kBytes;
+    hn::Vec<D> a, b, c, e;
+    load_pair(Format(), d, job.inputs[0] + offset, a, b);
+    load_pair(Format(), d, job.inputs[0] + offset + gap, c, e);
+    for (size_t input = 1; input < job.inputs.size(); ++input) {
+      hn::Vec<D> first, second;
+      load_pair(Format(), d, job.inputs[input] + offset, first, second);
+      a = combine<kOp>(a, first);
+      b = combine<kOp>(b, second);
+      load_pair(Format(), d, job.inputs[input] + offset + gap, first, second);
+      c = combine<kOp>(c, first);
+      e = combine<kOp>(e, second);
     }
     if (kOp == ReduceOp::sum && job.op == ReduceOp::avg) {
-      first = hn::Div(first, divisor);
-      second = hn::Div(second, divisor);
+      const auto divisor = hn::Set(d, job.inputs.size());
+      a = hn::Div(a, divisor);
+      b = hn::Div(b, divisor);
+      c = hn::Div(c, divisor);
+      e = hn::Div(e, divisor);
     }
-    const auto first_stored = Format::narrow(d, first);
-    const auto second_stored = Format::narrow(d, second);
-    for (std::byte* const output : job.outputs) {
-      store_at(d, first_stored, output + offset);
-      if constexpr (kVectors == 2) store_at(d, second_stored, output + offset + gap);
-    }
+    store_pair(Format(), d, a, b, job.outputs, offset);
+    store_pair(Format(), d, c, e, job.outputs, offset + gap);
   }
   return at;
 }
 
 template <class Format, ReduceOp kOp>
 HWY_NOINLINE void reduce_floats(const Reduction& job) {
-  const int64_t done = reduce_vectors<Format, kOp, 2>(hn::ScalableTag<typename Format::Wide>(), job, 0);
-  reduce_vectors<Format, kOp, 1>(hn::CappedTag<typename Format::Wide, 1>(), job, done);
+  const hn::ScalableTag<typename Format::Wide> d;
+  const int64_t done = reduce_vectors<Format, kOp>(d, job, reduce_pairs<Format, kOp>(d, job));
+  reduce_vectors<Format, kOp>(hn::CappedTag<typename Format::Wide, 1>(), job, done);
 }
 
 template <class Format>

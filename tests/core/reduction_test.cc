@@ -183,6 +183,22 @@ TEST_CASE("a cast gives the nearest value, even just beside a tie") {
   });
 }
 
+TEST_CASE("short rows are copied exactly, and nothing between them is touched") {
+  on_each_target([] {
+    Bytes source = random_bytes(3300, 1);
+    for (int64_t row = internal::kShortestRowBytes; row <= internal::kLongestShortRowBytes;
+         row += row < 200 ? 1 : 103) {
+      const internal::CopyAxis rows{3, row + row % 5, row + 7};
+      Bytes target(3300), expected(3300);
+      internal::copy_short_rows(raw(target) + row % 37, raw(source) + 3, row, rows);
+      for (int index = 0; index < rows.length; ++index) {
+        std::copy_n(&source[3 + index * rows.from_stride], row, &expected[row % 37 + index * rows.to_stride]);
+      }
+      EXPECT_EQ(target, expected);
+    }
+  });
+}
+
 TEST_CASE("a streaming copy is exact at every alignment") {
   on_each_target([] {
     Bytes source = random_bytes(600, 1);

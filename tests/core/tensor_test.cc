@@ -83,6 +83,18 @@ TEST_CASE("random views read, copy, reshape and overlap as plain indexing says")
   }
 }
 
+TEST_CASE("a view of short rows that outgrows the cache is packed exactly") {
+  const Tensor base = counting({2, 33'000, 35});
+  const Tensor view = VALUE(VALUE(base.narrow(1, 1, 32'999)).narrow(2, 1, 33));
+  const Ints packed = values_of(view);
+  int64_t wrong = 0;
+  for (int64_t at = 0; at < view.numel(); ++at) {
+    const int64_t row = at / 33;
+    wrong += packed[at] != (row + row / 32'999 + 1) * 35 + at % 33 + 1;
+  }
+  CHECK(wrong == 0);
+}
+
 TEST_CASE("a view keeps its owner alive") {
   auto owner = std::make_shared<Ints>(iota(4));
   const std::weak_ptr<Ints> watcher = owner;
