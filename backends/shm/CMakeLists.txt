@@ -3,6 +3,7 @@ meshcomm_sources(SOURCES
   distance.cc
   endpoint.cc
   mapped_collectives.cc
+  numa.cc
   piped_collectives.cc
   point_to_point.cc
   shared_memory.cc
@@ -10,6 +11,7 @@ meshcomm_sources(SOURCES
   tuning.cc)
 # Without it, x86 compilers turn a prefetch for writing into one for reading.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
-  set_property(SOURCE piped_collectives.cc TARGET_DIRECTORY meshcomm APPEND PROPERTY COMPILE_OPTIONS -mprfchw)
-  set_property(SOURCE piped_collectives.cc TARGET_DIRECTORY meshcomm PROPERTY SKIP_PRECOMPILE_HEADERS ON)
+  set(prefetching piped_collectives.cc shm_communicator.cc)
+  set_property(SOURCE ${prefetching} TARGET_DIRECTORY meshcomm APPEND PROPERTY COMPILE_OPTIONS -mprfchw)
+  set_property(SOURCE ${prefetching} TARGET_DIRECTORY meshcomm PROPERTY SKIP_PRECOMPILE_HEADERS ON)
 endif()

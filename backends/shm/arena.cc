@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "meshcomm/backends/shm/numa.h"
 #include "meshcomm/core/shape_math.h"
 
 namespace meshcomm::internal::shm {
@@ -62,6 +63,7 @@ int64_t Arena::capacity_for(int local_ranks) {
 
 Arena::Arena(std::shared_ptr<SharedMemory> memory) : memory_(std::move(memory)) {
   untouched_.add({0, memory_->bytes()});
+  place_on_own_node(*memory_);
 }
 
 absl::StatusOr<std::shared_ptr<void>> Arena::allocate(int64_t bytes) {

@@ -26,6 +26,7 @@ class Endpoint {
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  bool is_crowded() const { return membership_.crowded; }
   // The `distance`-th member after this one. Going round from there spreads the members over each other's memory.
   int after(int distance) const { return rank_ + distance - (rank_ + distance >= size_ ? size_ : 0); }
 

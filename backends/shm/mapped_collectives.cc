@@ -1,7 +1,5 @@
 #include "meshcomm/backends/shm/mapped_collectives.h"
 
-#include "meshcomm/core/bulk_copy.h"
-#include "meshcomm/core/reduction.h"
 #include "meshcomm/core/shape_math.h"
 
 namespace meshcomm::internal::shm {
@@ -19,8 +17,9 @@ std::byte* MappedCollectives::out_of(int member, const FlatOp& op) const {
   return member == endpoint_.rank() ? op.out : endpoint_.address(member, shown_[member].out);
 }
 
-absl::Status MappedCollectives::show_buffers(const Collective& call) {
+absl::Status MappedCollectives::show_buffers(const Collective& call, bool hides_input) {
   shown_[endpoint_.rank()] = own_buffers(*call.op);
+  if (hides_input) shown_[endpoint_.rank()].in = kUnmapped;
   return steps_.exchange(shown_[endpoint_.rank()], [&](int member, Buffers buffers) { shown_[member] = buffers; });
 }
 
@@ -94,16 +93,16 @@ void MappedCollectives::work(const Collective& call) {
       aim_at_all(call.out.offset(rank));
       return copy_to_outputs(op.in, call.own_bytes, call.streaming);
     case OpKind::gather:
-      return copy_bytes(out_of(call.root, op) + call.out.offset(rank), op.in, call.own_bytes, call.streaming);
+      return mover_.copy(out_of(call.root, op) + call.out.offset(rank), op.in, call.own_bytes, call.streaming);
     case OpKind::scatter:
-      return copy_bytes(op.out, in_of(call.root, op) + call.in.offset(rank), call.own_bytes, call.streaming);
+      return mover_.copy(op.out, in_of(call.root, op) + call.in.offset(rank), call.own_bytes, call.streaming);
     case OpKind::all_to_all:
       for (int distance = 0; distance < size; ++distance) {
         const int member = endpoint_.after(distance);
         // An uneven call has shown the piece itself.
         const int64_t at = op.out_counts.empty() ? call.out.offset(rank) : 0;
-        copy_bytes(endpoint_.address(member, shown_[member].out + at), op.in + call.in.offset(member),
-                   call.in.bytes(member), call.streaming);
+        mover_.copy(endpoint_.address(member, shown_[member].out + at), op.in + call.in.offset(member),
+                    call.in.bytes(member), call.streaming);
       }
       return;
     case OpKind::all_reduce:
@@ -122,14 +121,14 @@ void MappedCollectives::copy_to_outputs(const std::byte* from, int64_t bytes, bo
   // Short enough that the source is fetched once and stays in the nearest caches for the other outputs.
   constexpr int64_t kStretch = 64 << 10;
   for (int64_t at = 0; at < bytes; at += kStretch) {
-    for (std::byte* const to : outputs_) copy_bytes(to + at, from + at, std::min(kStretch, bytes - at), streaming);
+    for (std::byte* const to : outputs_) mover_.copy(to + at, from + at, std::min(kStretch, bytes - at), streaming);
   }
 }
 
 void MappedCollectives::reduce_to_outputs(const FlatOp& op, int64_t at, int64_t bytes) {
   inputs_.clear();
   for (int member = 0; member < endpoint_.size(); ++member) inputs_.push_back(in_of(member, op) + at);
-  reduce_on_cpu({inputs_, outputs_, bytes / size_of(op.dtype), op.dtype, op.reduce});
+  mover_.reduce(op, inputs_, outputs_, bytes);
 }
 
 }  // namespace meshcomm::internal::shm

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "meshcomm/backends/shm/collective.h"
+#include "meshcomm/backends/shm/mover.h"
 #include "meshcomm/backends/shm/steps.h"
 
 namespace meshcomm::internal::shm {
@@ -12,9 +13,11 @@ namespace meshcomm::internal::shm {
 // to the targets, and a second step tells everyone that the buffers are theirs again.
 class MappedCollectives {
  public:
-  MappedCollectives(Endpoint& endpoint, Steps& steps) : endpoint_(endpoint), steps_(steps), shown_(endpoint.size()) {}
+  MappedCollectives(Endpoint& endpoint, Steps& steps, Mover& mover)
+      : endpoint_(endpoint), steps_(steps), mover_(mover), shown_(endpoint.size()) {}
 
-  absl::Status show_buffers(const Collective& call);
+  // A member that `hides_input` keeps the others from pulling.
+  absl::Status show_buffers(const Collective& call, bool hides_input);
   // For an uneven all_to_all, where a member knows only its own counts: also compares them, and completes `largest`.
   absl::Status show_buffers_and_counts(Collective& call);
 
@@ -36,6 +39,7 @@ class MappedCollectives {
 
   Endpoint& endpoint_;
   Steps& steps_;
+  Mover& mover_;
   std::vector<Buffers> shown_;
   std::vector<const std::byte*> inputs_;
   std::vector<std::byte*> outputs_;

@@ -1,7 +1,5 @@
 #include "meshcomm/backends/shm/piped_collectives.h"
 
-#include "meshcomm/core/bulk_copy.h"
-#include "meshcomm/core/reduction.h"
 #include "meshcomm/core/shape_math.h"
 
 namespace meshcomm::internal::shm {
@@ -18,10 +16,6 @@ PipedCollectives::Cut PipedCollectives::cut(int64_t bytes, int chunks_in_slot, i
   int64_t chunk = chunk_bytes(bytes, chunks);
   if (chunk * chunks_in_slot > kSlotBytes) chunk = kSlotBytes / chunks_in_slot / kLine * kLine;
   return {chunk, bytes == chunk ? 1 : ceil_div(bytes, chunk), chunk * chunks_in_slot};
-}
-
-int64_t PipedCollectives::place(const Cut& cut, int writer, int reader) const {
-  return cut.chunk * (reader > writer ? reader - 1 : reader);
 }
 
 // Calls write(at, slot) and read(at, step) for the chunk at each offset. A member that does both stays a step ahead
@@ -69,18 +63,18 @@ absl::Status PipedCollectives::run(const Collective& call) {
 
 absl::Status PipedCollectives::broadcast(const Collective& call) {
   const int64_t half = round_up(ceil_div(call.own_bytes, 2), kLine);
-  const bool halved = call.own_bytes > kUnsplitBroadcastBytes && call.own_bytes <= kSmallestChunkBytes;
+  const bool halved = call.own_bytes > kInlineUpToBytes && call.own_bytes <= kSmallestChunkBytes;
   const Cut whole = halved ? Cut{half, 2, half} : cut(call.own_bytes, 1);
   const bool is_root = call.root == endpoint_.rank();
   return pipeline(
       whole, is_root, !is_root,
       [&](int64_t at, std::byte* slot) {
-        copy_bytes(slot, call.op->in + at, chunk_at(at, whole.chunk, call.own_bytes), call.far);
+        mover_.copy(slot, call.op->in + at, chunk_at(at, whole.chunk, call.own_bytes), call.far);
       },
       [&](int64_t at, uint64_t step) {
         MESHCOMM_RETURN_IF_ERROR(steps_.await(call.root, step, whole.slot_bytes));
-        copy_bytes(call.op->out + at, steps_.slot(call.root, step).payload(whole.slot_bytes),
-                   chunk_at(at, whole.chunk, call.own_bytes), call.streaming);
+        mover_.copy(call.op->out + at, steps_.slot(call.root, step).payload(whole.slot_bytes),
+                    chunk_at(at, whole.chunk, call.own_bytes), call.streaming);
         return absl::OkStatus();
       });
 }
@@ -93,12 +87,12 @@ absl::Status PipedCollectives::gather(const Collective& call) {
   const Cut whole = cut(call.largest, 1, to_all ? 2 : kUsualChunks);
   const auto keep = [&](int member, int64_t at, const std::byte* chunk) {
     const int64_t bytes = chunk_at(at, whole.chunk, call.out.bytes(member));
-    if (bytes > 0) copy_bytes(op.out + call.out.offset(member) + at, chunk, bytes, call.streaming);
+    if (bytes > 0) mover_.copy(op.out + call.out.offset(member) + at, chunk, bytes, call.streaming);
   };
   return pipeline(
       whole, to_all || rank != call.root, to_all || rank == call.root,
       [&](int64_t at, std::byte* slot) {
-        if (at < call.own_bytes) copy_bytes(slot, op.in + at, chunk_at(at, whole.chunk, call.own_bytes), call.far);
+        if (at < call.own_bytes) mover_.copy(slot, op.in + at, chunk_at(at, whole.chunk, call.own_bytes), call.far);
       },
       [&](int64_t at, uint64_t step) {
         if (at < call.own_bytes) keep(rank, at, op.in + at);
@@ -116,7 +110,8 @@ void PipedCollectives::write_for_each(const Collective& call, const Cut& cut, in
     const int peer = endpoint_.after(distance);
     const int64_t bytes = chunk_at(at, cut.chunk, call.in.bytes(peer));
     if (bytes > 0)
-      copy_bytes(slot + place(cut, endpoint_.rank(), peer), call.op->in + call.in.offset(peer) + at, bytes, call.far);
+      mover_.copy(slot + cut.chunk * place_of(peer, endpoint_.rank()), call.op->in + call.in.offset(peer) + at, bytes,
+                  call.far);
   }
 }
 
@@ -130,11 +125,11 @@ absl::Status PipedCollectives::scatter(const Collective& call) {
   const auto keep = [&](int member, int64_t at, const std::byte* piece, int64_t piece_at) {
     const int64_t bytes = chunk_at(at, each.chunk, from_all ? call.out.bytes(member) : call.own_bytes);
     if (bytes == 0) return;
-    copy_bytes(op.out + (from_all ? call.out.offset(member) : 0) + at, piece + piece_at, bytes, call.streaming);
+    mover_.copy(op.out + (from_all ? call.out.offset(member) : 0) + at, piece + piece_at, bytes, call.streaming);
   };
   const auto read_from = [&](int peer, int64_t at, uint64_t step) {
     MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step));
-    keep(peer, at, steps_.slot(peer, step).payload(each.slot_bytes), place(each, peer, rank));
+    keep(peer, at, steps_.slot(peer, step).payload(each.slot_bytes), each.chunk * place_of(rank, peer));
     return absl::OkStatus();
   };
   return pipeline(
@@ -155,9 +150,9 @@ void PipedCollectives::reduce_step(const FlatOp& op, const Cut& cut, bool one_fo
   const int rank = endpoint_.rank();
   for (int member = 0; member < endpoint_.size(); ++member) {
     const std::byte* const slot = steps_.slot(member, step).payload(cut.slot_bytes);
-    inputs_[member] = member == rank ? own : slot + (one_for_each ? place(cut, member, rank) : 0);
+    inputs_[member] = member == rank ? own : slot + (one_for_each ? cut.chunk * place_of(rank, member) : 0);
   }
-  reduce_on_cpu({inputs_, outputs, bytes / size_of(op.dtype), op.dtype, op.reduce});
+  mover_.reduce(op, inputs_, outputs, bytes);
 }
 
 absl::Status PipedCollectives::reduce_scatter(const Collective& call) {
@@ -183,7 +178,7 @@ absl::Status PipedCollectives::reduce_in_one_phase(const Collective& call) {
   return pipeline(
       whole, to_all || !is_root, to_all || is_root,
       [&](int64_t at, std::byte* slot) {
-        copy_bytes(slot, op.in + at, chunk_at(at, whole.chunk, call.own_bytes), call.far);
+        mover_.copy(slot, op.in + at, chunk_at(at, whole.chunk, call.own_bytes), call.far);
       },
       [&](int64_t at, uint64_t step) {
         MESHCOMM_RETURN_IF_ERROR(steps_.await_all(step, whole.slot_bytes));
@@ -211,8 +206,8 @@ absl::Status PipedCollectives::reduce_in_two_phases(const Collective& call) {
     for (int distance = 1; distance < size; ++distance) {
       const int peer = endpoint_.after(distance);
       const int64_t at = start_of(round, peer);
-      copy_bytes(steps_.own_slot(step).payload(each.slot_bytes) + place(each, rank, peer), op.in + at, bytes_at(at),
-                 call.far);
+      mover_.copy(steps_.own_slot(step).payload(each.slot_bytes) + each.chunk * place_of(peer, rank), op.in + at,
+                  bytes_at(at), call.far);
     }
     steps_.publish(step);
     return absl::OkStatus();
@@ -231,7 +226,7 @@ absl::Status PipedCollectives::reduce_in_two_phases(const Collective& call) {
       const int peer = endpoint_.after(distance);
       MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step + 1));
       const int64_t at = start_of(round, peer);
-      copy_bytes(op.out + at, steps_.slot(peer, step + 1).aligned, bytes_at(at), call.streaming);
+      mover_.copy(op.out + at, steps_.slot(peer, step + 1).aligned, bytes_at(at), call.streaming);
     }
     steps_.consume_below(step + 2);
     return absl::OkStatus();

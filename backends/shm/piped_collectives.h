@@ -3,15 +3,16 @@
 #include <vector>
 
 #include "meshcomm/backends/shm/collective.h"
+#include "meshcomm/backends/shm/mover.h"
 #include "meshcomm/backends/shm/steps.h"
 
 namespace meshcomm::internal::shm {
 
 // Collectives on any memory. Writers copy chunks into their slots while readers copy or reduce earlier chunks out.
-// A small message is one step: its payload goes inline with the stamp, and a member that only writes waits for nobody.
 class PipedCollectives {
  public:
-  PipedCollectives(Endpoint& endpoint, Steps& steps) : endpoint_(endpoint), steps_(steps), inputs_(endpoint.size()) {}
+  PipedCollectives(Endpoint& endpoint, Steps& steps, Mover& mover)
+      : endpoint_(endpoint), steps_(steps), mover_(mover), inputs_(endpoint.size()) {}
 
   absl::Status run(const Collective& call);
 
@@ -21,8 +22,6 @@ class PipedCollectives {
     int64_t chunk, steps, slot_bytes;
   };
   static Cut cut(int64_t bytes, int chunks_in_slot, int chunks = kUsualChunks);
-  // Where the chunk for `reader` is among those of `writer`.
-  int64_t place(const Cut& cut, int writer, int reader) const;
 
   template <class Write, class Read>
   absl::Status pipeline(const Cut& cut, bool writes, bool reads, Write write, Read read);
@@ -40,6 +39,7 @@ class PipedCollectives {
 
   Endpoint& endpoint_;
   Steps& steps_;
+  Mover& mover_;
   std::vector<const std::byte*> inputs_;
 };
 

@@ -34,6 +34,9 @@ struct alignas(kApart) Slot {
   std::byte* payload(int64_t bytes) { return bytes <= int64_t{sizeof(beside_stamp)} ? beside_stamp : aligned; }
 };
 
+// Where the piece for `reader` is in a slot that has one for each of the writer's peers.
+constexpr int place_of(int reader, int writer) { return reader > writer ? reader - 1 : reader; }
+
 // See Distance.
 struct Trail {
   static constexpr int kStops = 32;

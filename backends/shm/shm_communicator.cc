@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "meshcomm/backends/shm/distance.h"
+#include "meshcomm/backends/shm/inline_collectives.h"
 #include "meshcomm/backends/shm/mapped_collectives.h"
 #include "meshcomm/backends/shm/piped_collectives.h"
 #include "meshcomm/backends/shm/point_to_point.h"
@@ -40,6 +41,8 @@ class ShmCommunicator final : public Communicator {
     return peer ? endpoint_.monitor().report_disagreement(GroupRank(*peer), Chain::collectives) : absl::OkStatus();
   }
 
+  Cost cost() const { return {steps_.taken(), mover_.bytes_read()}; }
+
  private:
   absl::Status run_batch(absl::Span<const FlatOp> batch) {
     bool has_point_to_point = false;
@@ -56,34 +59,37 @@ class ShmCommunicator final : public Communicator {
   // Picks the path from what all members know.
   absl::Status run_collective(const FlatOp& op) {
     steps_.begin_call(op.fingerprint);
+    const int64_t bytes = op.count * size_of(op.dtype);
+    return inline_.can_run(op, bytes) ? inline_.run(op, bytes) : run_larger(op, bytes);
+  }
+
+  [[gnu::noinline]] absl::Status run_larger(const FlatOp& op, int64_t bytes) {
     call_.op = &op;
     call_.root = op.peer.value();
-    call_.own_bytes = op.count * size_of(op.dtype);
+    call_.own_bytes = bytes;
     call_.in.assign(op, op.in_counts);
     call_.out.assign(op, op.out_counts);
     call_.largest = std::max(call_.in.largest(), call_.out.largest());
     call_.streaming = call_.far = false;
 
     const bool counts_are_private = op.kind == OpKind::all_to_all && !op.in_counts.empty();
-    return call_.largest < kMappedFromBytes && !counts_are_private ? piped_.run(call_)
-                                                                   : run_after_showing_buffers(counts_are_private);
-  }
-
-  [[gnu::noinline]] absl::Status run_after_showing_buffers(bool counts_are_private) {
-    if (counts_are_private) {
-      MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers_and_counts(call_));
-    }
+    if (counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers_and_counts(call_));
     if (call_.largest < kMappedFromBytes) return piped_.run(call_);
-    const bool measures = !counts_are_private && Distance::is_due(piped_calls_, call_.largest);
-    if (measures) distance_.lay_trail(endpoint_.own_port().trail);
-    if (!counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers(call_));
-    call_.streaming = outgrows_cache(footprint(call_.op->kind));
-    if (mapped_.can_run(call_)) return mapped_.run(call_);
 
-    ++piped_calls_;
-    if (measures) distance_.measure(endpoint_.port(endpoint_.after(endpoint_.size() / 2)).trail);
+    call_.streaming = outgrows_cache(footprint(op.kind));
+    // What a far core reads from this one's cache must be taken back line by line before it is written again. That
+    // costs more than a second copy, unless the reader has written to those lines too, as in an all_reduce.
+    const bool only_pulls = op.kind == OpKind::reduce_scatter && !call_.streaming && !endpoint_.is_crowded();
+    const bool measures = !counts_are_private && Distance::is_due(calls_minding_distance_, call_.largest);
+    if (measures) distance_.lay_trail(endpoint_.own_port().trail);
+    if (!counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers(call_, only_pulls && distance_.is_far()));
+    const bool is_mapped = mapped_.can_run(call_);
+    if (only_pulls || !is_mapped) {
+      ++calls_minding_distance_;
+      if (measures) distance_.measure(endpoint_.port(endpoint_.after(endpoint_.size() / 2)).trail);
+    }
     call_.far = distance_.is_far();
-    return piped_.run(call_);
+    return is_mapped ? mapped_.run(call_) : piped_.run(call_);
   }
 
   // About how much memory the call goes through, over all members.
@@ -108,12 +114,14 @@ class ShmCommunicator final : public Communicator {
 
   Endpoint endpoint_;
   Steps steps_{endpoint_};
-  PipedCollectives piped_{endpoint_, steps_};
-  MappedCollectives mapped_{endpoint_, steps_};
+  Mover mover_;
+  InlineCollectives inline_{endpoint_, steps_, mover_};
+  PipedCollectives piped_{endpoint_, steps_, mover_};
+  MappedCollectives mapped_{endpoint_, steps_, mover_};
   PointToPoint point_to_point_{endpoint_};
   Collective call_;
   Distance distance_;
-  uint64_t piped_calls_ = 0;  // Large ones.
+  uint64_t calls_minding_distance_ = 0;
 };
 
 }  // namespace
@@ -129,5 +137,7 @@ absl::StatusOr<FileDescriptor> create_segment(int members) {
 std::unique_ptr<Communicator> make_communicator(Membership membership, GroupMonitor& monitor) {
   return std::make_unique<ShmCommunicator>(std::move(membership), monitor);
 }
+
+Cost cost_so_far(const Communicator& communicator) { return static_cast<const ShmCommunicator&>(communicator).cost(); }
 
 }  // namespace meshcomm::internal::shm

@@ -24,4 +24,11 @@ struct Membership {
 // `monitor` outlives the result.
 std::unique_ptr<Communicator> make_communicator(Membership membership, GroupMonitor& monitor);
 
+// One member's part in all the collectives of a communicator that make_communicator() made.
+struct Cost {
+  uint64_t steps;
+  int64_t bytes_read;  // By its copies and reductions.
+};
+Cost cost_so_far(const Communicator& communicator);
+
 }  // namespace meshcomm::internal::shm

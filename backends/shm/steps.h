@@ -93,6 +93,8 @@ class Steps {
     return exchange(std::byte{}, [](int, std::byte) {});
   }
 
+  uint64_t taken() const { return next_; }
+
   // How many collectives this member had entered when it last published.
   uint64_t last_call_sent() const { return last_call_sent_; }
 

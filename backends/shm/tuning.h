@@ -12,8 +12,9 @@ namespace meshcomm::internal::shm {
 // Up to here, a reader polls the payload along with its stamp, so that they make the trip together.
 inline constexpr int64_t kPolledUpToBytes = 4 * kLine;
 
-// A broadcast's readers are idle until its first chunk comes, so above this even a short one is cut in two.
-inline constexpr int64_t kUnsplitBroadcastBytes = 1 << 10;
+// Up to here, a call takes one step. Above, even a short broadcast is cut in two, since its readers are idle until the
+// first chunk comes.
+inline constexpr int64_t kInlineUpToBytes = 1 << 10;
 
 // From here on, copying once pays for the two extra steps that show the buffers and hand them back.
 inline constexpr int64_t kMappedFromBytes = 8 << 10;

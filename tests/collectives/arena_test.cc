@@ -1,6 +1,10 @@
 #include "meshcomm/backends/shm/arena.h"
 
+#include <linux/mempolicy.h>
+#include <sched.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cstring>
 #include <random>
@@ -42,6 +46,32 @@ TEST_CASE("arena blocks never overlap, and all the space comes back") {
   EXPECT_ERROR(fixture.arena->allocate(kCapacity), kResourceExhausted, "8388608 bytes");
   blocks.clear();
   EXPECT_OK(fixture.arena->allocate(kCapacity));
+}
+
+TEST_CASE("the arena of a rank that is bound to a core prefers that core's NUMA node, in every process") {
+  const FileDescriptor file = VALUE(SharedMemory::create("test", 1 << 20));
+  const auto memory = VALUE(SharedMemory::map(file));
+  int mode = MPOL_DEFAULT;
+  uint64_t nodes[16] = {};
+  const auto read_policy = [&] { return syscall(SYS_get_mempolicy, &mode, nodes, 1024, memory->data(), MPOL_F_ADDR); };
+  if (read_policy() != 0) {
+    WARN("Skipped: this process may not use memory policies.");
+    return;
+  }
+  CHECK(mode == MPOL_DEFAULT);
+
+  unsigned core = 0, node = 0;
+  getcpu(&core, &node);
+  test::require_all_ok(test::run_processes(1, [&](int) {
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(core, &one);
+    EXPECT(sched_setaffinity(0, sizeof(one), &one) == 0);
+    const Arena arena(memory);
+  }));
+  read_policy();
+  CHECK(mode == MPOL_PREFERRED);
+  CHECK(nodes[node / 64] == uint64_t{1} << node % 64);
 }
 
 TEST_CASE("freed pages beyond the arena's cache go back to the system, but not from a forked child") {

@@ -16,7 +16,7 @@ TEST_CASE("every operation is right on both sides of each path's threshold", "[c
     const int64_t beside_stamp = sizeof(shm::Slot::beside_stamp);
     uint64_t seed = 0;
     for (const int64_t threshold : {beside_stamp, beside_stamp / std::max(world.size() - 1, 1), shm::kPolledUpToBytes,
-                                    shm::kEnvelopeBytes, shm::kUnsplitBroadcastBytes, shm::kSmallestChunkBytes,
+                                    shm::kEnvelopeBytes, shm::kInlineUpToBytes, shm::kSmallestChunkBytes,
                                     shm::kMappedFromBytes, shm::kOnePhaseUpToBytes / world.size()}) {
       for (const int64_t bytes : {threshold - 1, threshold, threshold + 1}) {
         for (const OpKind kind : kDataOps) {

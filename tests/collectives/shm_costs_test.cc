@@ -1,0 +1,117 @@
+// Holds the shared-memory algorithms to the costs in docs/performance.md, at more members than there are cores to time.
+#include <thread>
+
+#include "meshcomm/backends/shm/segment.h"
+#include "meshcomm/backends/shm/shm_communicator.h"
+#include "meshcomm/core/shape_math.h"
+#include "tests/support/catch.h"
+#include "tests/support/checks.h"
+
+namespace meshcomm::internal::shm {
+namespace {
+
+class PlainMonitor final : public GroupMonitor {
+ public:
+  absl::Status status() const override { return absl::OkStatus(); }
+  bool has_left(GroupRank) override { return false; }
+  void note_wait(const Wait&) override {}
+  absl::Status fail(absl::Status cause) override { return cause; }
+  absl::Status report_lost(GroupRank) override { return absl::UnavailableError("lost"); }
+  absl::Status report_disagreement(GroupRank, Chain) override { return absl::FailedPreconditionError("disagreement"); }
+  absl::Status report_unequal_counts(GroupRank, int64_t, int64_t) override { return absl::InternalError("counts"); }
+  absl::Status report_timeout(absl::Span<const GroupRank>, absl::Duration) override {
+    return absl::DeadlineExceededError("timeout");
+  }
+};
+
+// The busiest member's cost of one call with root 0. `piece` is FlatOp::count, in bytes.
+Cost cost_of(OpKind kind, int members, int64_t piece, bool in_arenas) {
+  const bool splits = kind == OpKind::scatter || kind == OpKind::reduce_scatter || kind == OpKind::all_to_all;
+  const bool joins = kind == OpKind::gather || kind == OpKind::all_gather || kind == OpKind::all_to_all;
+  const int64_t in_bytes = piece * (splits ? members : 1);
+  const int64_t bytes = in_bytes + piece * (joins ? members : 1);
+  const auto make_memory = [](int64_t size) {
+    return VALUE(SharedMemory::map(VALUE(SharedMemory::create("test", size))));
+  };
+  const auto segment = VALUE(SharedMemory::map(VALUE(create_segment(members))));
+  std::vector<std::shared_ptr<SharedMemory>> arenas(members);
+  for (auto& arena : arenas) arena = make_memory(bytes);
+
+  PlainMonitor monitor;
+  std::vector<absl::Status> results(members);
+  std::vector<Cost> costs(members);
+  const auto take_part = [&](int rank) {
+    std::vector<std::byte> plain(in_arenas ? 0 : bytes);
+    std::byte* const in = in_arenas ? arenas[rank]->data() : plain.data();
+    const FlatOp op{.kind = kind,
+                    .in = in,
+                    .out = kind == OpKind::broadcast ? in : in + in_bytes,
+                    .count = piece,
+                    .fingerprint = uint64_t{1} << 32};
+    const auto communicator =
+        make_communicator({GroupRank(rank), segment, std::make_shared<Arena>(arenas[rank]), arenas, true}, monitor);
+    results[rank] = communicator->run({&op, 1}, {absl::Seconds(100)});
+    costs[rank] = cost_so_far(*communicator);
+  };
+  {
+    std::vector<std::jthread> threads;
+    threads.reserve(members);
+    for (int rank = 0; rank < members; ++rank) threads.emplace_back(take_part, rank);
+  }
+  for (const absl::Status& result : results) EXPECT_OK(result);
+  return *std::max_element(costs.begin(), costs.end(), [](Cost a, Cost b) { return a.bytes_read < b.bytes_read; });
+}
+
+void check_cost(OpKind kind, int members, int64_t piece, bool in_arenas, int64_t steps, int64_t bytes_read) {
+  INFO(name_of(kind) << " on " << members);
+  const Cost cost = cost_of(kind, members, piece, in_arenas);
+  CHECK(static_cast<int64_t>(cost.steps) == steps);
+  CHECK(cost.bytes_read == bytes_read);
+}
+
+TEST_CASE("a small collective is one step at any number of members") {
+  const int n = GENERATE(2, 5, 64);
+  constexpr int64_t kPiece = 256;
+  check_cost(OpKind::broadcast, n, kPiece, false, 1, kPiece);
+  for (const OpKind kind : {OpKind::reduce, OpKind::gather, OpKind::scatter}) {
+    check_cost(kind, n, kPiece, false, 1, n * kPiece);
+  }
+  for (const OpKind kind : {OpKind::all_reduce, OpKind::all_gather}) {
+    check_cost(kind, n, kPiece, false, 1, (n + 1) * kPiece);
+  }
+  for (const OpKind kind : {OpKind::reduce_scatter, OpKind::all_to_all}) {
+    check_cost(kind, n, kPiece, false, 1, (2 * n - 1) * kPiece);
+  }
+}
+
+TEST_CASE("on arena tensors a collective is two steps, and the root does no more than its share") {
+  const int n = GENERATE(2, 5, 64);
+  constexpr int64_t kPiece = 8 << 10;
+  const int64_t whole = n * kPiece;
+  check_cost(OpKind::broadcast, n, whole, true, 2, whole - kPiece);
+  for (const OpKind kind : {OpKind::all_reduce, OpKind::reduce}) check_cost(kind, n, whole, true, 2, whole);
+  for (const OpKind kind : {OpKind::gather, OpKind::scatter}) check_cost(kind, n, kPiece, true, 2, kPiece);
+  for (const OpKind kind : {OpKind::all_gather, OpKind::reduce_scatter, OpKind::all_to_all}) {
+    check_cost(kind, n, kPiece, true, 2, whole);
+  }
+}
+
+TEST_CASE("on plain memory no member reads a buffer more than three times, and steps follow the bytes") {
+  const int n = GENERATE(2, 5, 64);
+  const int64_t piece = n == 64 ? 8 << 10 : 512 << 10;
+  const int64_t whole = n * piece;
+  const int64_t dealt_steps = ceil_div(piece, kSlotBytes / (n - 1) / kLine * kLine);
+  const int64_t piece_steps = ceil_div(piece, kSlotBytes);
+  check_cost(OpKind::broadcast, n, whole, false, 1 + whole / kSlotBytes, whole);
+  check_cost(OpKind::all_gather, n, piece, false, 1 + piece_steps, whole + piece);
+  check_cost(OpKind::gather, n, piece, false, 1 + piece_steps, whole);
+  check_cost(OpKind::scatter, n, piece, false, 1 + dealt_steps, whole);
+  for (const OpKind kind : {OpKind::reduce_scatter, OpKind::all_to_all}) {
+    check_cost(kind, n, piece, false, 1 + dealt_steps, 2 * whole - piece);
+  }
+  check_cost(OpKind::all_reduce, n, whole, false, 1 + 2 * dealt_steps, n == 2 ? 3 * whole : 3 * whole - 2 * piece);
+  check_cost(OpKind::reduce, n, whole, false, 1 + 2 * dealt_steps, 3 * whole - 2 * piece);
+}
+
+}  // namespace
+}  // namespace meshcomm::internal::shm
