@@ -15,12 +15,12 @@ namespace meshcomm::bench {
 namespace {
 
 constexpr char kUsage[] =
-    "Usage: meshcomm run -n 2 --bind cores host_perf PART\n"
+    "Usage: meshcomm run -n 2 --bind-to-cores host_perf PART\n"
     "  cliffs   The worst step from a size to twice that size, from 8 B to 256 MiB\n"
     "  dtypes   16-bit all-reduces beside float32\n"
     "  packing  Copying a strided view beside memcpy\n"
     "  dtensor  full_tensor and S(0) to S(1), for bench/compare\n"
-    "  overlap  A started 16 MiB broadcast behind compute; run it without --bind\n";
+    "  overlap  A started 16 MiB broadcast behind compute; run it unbound\n";
 
 using Action = std::function<absl::Status()>;
 using Clock = std::chrono::steady_clock;
@@ -178,7 +178,7 @@ absl::Status time_dtensor(const World& world, std::string& report) {
 absl::Status time_overlap(const World& world, std::string& report) {
   cpu_set_t others, own;
   sched_getaffinity(0, sizeof(others), &others);
-  if (CPU_COUNT(&others) < 2) return absl::FailedPreconditionError("overlap needs two cores. Run it without --bind.");
+  if (CPU_COUNT(&others) < 2) return absl::FailedPreconditionError("overlap needs two cores. Run it unbound.");
   int first = 0;
   while (!CPU_ISSET(first, &others)) ++first;
   CPU_ZERO(&own);
