@@ -9,6 +9,7 @@
 #include "meshcomm/rendezvous/wire.h"
 #include "tests/rendezvous/planes.h"
 #include "tests/support/catch.h"
+#include "tests/support/hosts.h"
 
 namespace meshcomm::test {
 namespace {
@@ -29,7 +30,7 @@ void require_ok_but_killed(std::vector<Outcome> outcomes, int killed) {
 }
 
 TEST_CASE("random traffic arrives whole and in order, and before the sender's departure") {
-  const Hosts hosts = GENERATE(Hosts::one, Hosts::many);
+  const Spread spread = GENERATE(Spread::one_host, Spread::many_hosts);
   const int seed = GENERATE(1, 2, 3, 4, 5);
   constexpr int kSize = 4;
   const auto script = [&](int from, int to) {
@@ -41,7 +42,7 @@ TEST_CASE("random traffic arrives whole and in order, and before the sender's de
     }
     return messages;
   };
-  require_all_ok(run_planes(kSize, hosts, [&](ControlPlane& plane, int rank) {
+  require_all_ok(run_planes(kSize, spread, [&](ControlPlane& plane, int rank) {
     plane.start({});
     for (int to = 0; to < kSize; ++to) {
       for (const auto& [topic, payload] : script(rank, to)) send(plane, to, payload, topic);
@@ -56,10 +57,10 @@ TEST_CASE("random traffic arrives whole and in order, and before the sender's de
 }
 
 TEST_CASE("what a rank sent just before leaving is kept for one that starts later") {
-  const Hosts hosts = GENERATE(Hosts::one, Hosts::many);
+  const Spread spread = GENERATE(Spread::one_host, Spread::many_hosts);
   const Counter left;
   const std::string large(8 << 20, 'x');
-  require_all_ok(run_planes(2, hosts, [&](ControlPlane& plane, int rank) {
+  require_all_ok(run_planes(2, spread, [&](ControlPlane& plane, int rank) {
     if (rank == 0) {
       plane.start({});
       send(plane, 1, large);
@@ -87,7 +88,7 @@ TEST_CASE("what a rank sent just before leaving is kept for one that starts late
 }
 
 TEST_CASE("a killed rank is said to have died, after all that it sent") {
-  const Hosts hosts = GENERATE(Hosts::one, Hosts::many);
+  const Spread spread = GENERATE(Spread::one_host, Spread::many_hosts);
   const int victim = GENERATE(0, 2);
   const auto body = [&](ControlPlane& plane, int rank) {
     plane.start({});
@@ -101,25 +102,25 @@ TEST_CASE("a killed rank is said to have died, after all that it sent") {
     send(plane, victim, "nobody reads this, and no signal comes of it");
     EXPECT_ERROR(plane.ask({GlobalRank(victim)}, "", absl::InfiniteFuture())[0], kUnavailable, "died:");
   };
-  require_ok_but_killed(run_planes(3, hosts, body), victim);
+  require_ok_but_killed(run_planes(3, spread, body), victim);
 }
 
 TEST_CASE("a rank that went before any link was made is reported when first asked for") {
-  const Hosts hosts = GENERATE(Hosts::one, Hosts::many);
+  const Spread spread = GENERATE(Spread::one_host, Spread::many_hosts);
   const Counter left;
   const auto body = [&](ControlPlane& plane, int rank) {
     plane.start({});
     if (rank == 0) raise(SIGKILL);
-    EXPECT_ERROR(receive(plane, 0), kUnavailable, "global rank 0 on ", hosts == Hosts::one ? "died:" : "died");
+    EXPECT_ERROR(receive(plane, 0), kUnavailable, "global rank 0 on ", spread == Spread::one_host ? "died:" : "died");
     if (rank == 1) {
       plane.leave(plane.peer_status(GlobalRank(0)));
       return left.add();
     }
     left.await(1);
     EXPECT_ERROR(receive(plane, 1), kUnavailable, "global rank 1 on ",
-                 hosts == Hosts::one ? "after a failure: global rank 0 on " : "died or left");
+                 spread == Spread::one_host ? "after a failure: global rank 0 on " : "died or left");
   };
-  require_ok_but_killed(run_planes(3, hosts, body), 0);
+  require_ok_but_killed(run_planes(3, spread, body), 0);
 }
 
 TEST_CASE("questions are answered by those who can, and a stopped or unstarted rank is only late") {
@@ -143,11 +144,11 @@ TEST_CASE("questions are answered by those who can, and a stopped or unstarted r
     EXPECT_EQ(VALUE(answers[1]), "new 01");
     send(plane, 3, std::string(4 << 20, 'x'));  // Leaving must not wait for ever on this.
   };
-  require_ok_but_killed(run_planes(4, Hosts::one, body), 3);
+  require_ok_but_killed(run_planes(4, Spread::one_host, body), 3);
 }
 
 TEST_CASE("a forked child neither harms its parent's links nor hides its death") {
-  const Hosts hosts = GENERATE(Hosts::one, Hosts::many);
+  const Spread spread = GENERATE(Spread::one_host, Spread::many_hosts);
   const Counter noticed;
   const auto body = [&](ControlPlane& plane, int rank) {
     plane.start({});
@@ -169,33 +170,42 @@ TEST_CASE("a forked child neither harms its parent's links nor hides its death")
     EXPECT_ERROR(receive(plane, 0), kUnavailable, "global rank 0 on ", "died");
     noticed.add();
   };
-  require_ok_but_killed(run_planes(3, hosts, body), 0);
+  require_ok_but_killed(run_planes(3, spread, body), 0);
 }
 
-TEST_CASE("a cut link is found by heartbeat, whether it is idle or has data in flight") {
-  in_own_network("island", [] {
-    const Counter step;
-    expect_all_ok(run_planes(2, Hosts::many, [&](ControlPlane& plane, int rank) {
-      plane.start({});
-      greet_all(plane);
+TEST_CASE("a cut link is found by heartbeat, whether it is idle, has data in flight or is yet to be made") {
+  const std::optional<Hosts> hosts = Hosts::create(2);
+  if (!hosts) return;
+  const Counter step;
+  // Rank 0 is cut off from ranks 1 to 3.
+  require_all_ok(run_processes(4, [&](int rank) {
+    hosts->enter(rank == 0 ? 0 : 1);
+    const Plane plane = VALUE(internal::join_at(hosts->address(0) + ":29500", GlobalRank(rank), 4, {}, kPatience));
+    plane->start({});
+    for (const int peer : {1, 2}) {
+      if (rank == 0) send(*plane, peer, "linked");
+      if (rank == peer) EXPECT_OK(receive(*plane, 0));
+    }
+    step.add();
+    step.await(4);
+    if (rank == 0) {
+      hosts->cut(0);
       step.add();
-      step.await(2);
-      if (rank == 0) {
-        set_loopback(false);
-        send(plane, 1, "in flight");
-      }
-      const absl::Time cut = absl::Now();
-      EXPECT_ERROR(receive(plane, 1 - rank), kUnavailable, "global rank " + std::to_string(1 - rank) + " on island",
-                   "heartbeat");
-      EXPECT(absl::Now() - cut < absl::Seconds(15));  // The kernel alone would take minutes over the data.
-    }));
-  });
+    }
+    step.await(5);
+    const absl::Time cut = absl::Now();
+    if (rank == 2) send(*plane, 0, "in flight");
+    EXPECT_ERROR(receive(*plane, rank == 0 ? 1 : 0), kUnavailable,
+                 rank == 0 ? "global rank 1 on host1 cannot be reached" : "global rank 0 on host0 cannot be reached",
+                 "heartbeat");
+    EXPECT(absl::Now() - cut < absl::Seconds(15));  // The kernel alone would take minutes over ranks 2 and 3.
+  }));
 }
 
 TEST_CASE("a stopped rank outlasts the heartbeat's patience, even with its buffers full") {
   const Counter greeted;
   const std::string large(32 << 20, 'x');
-  require_all_ok(run_planes(3, Hosts::many, [&](ControlPlane& plane, int rank) {
+  require_all_ok(run_planes(3, Spread::many_hosts, [&](ControlPlane& plane, int rank) {
     plane.start({});
     greet_all(plane);
     greeted.add();
@@ -217,7 +227,7 @@ TEST_CASE("a stopped rank outlasts the heartbeat's patience, even with its buffe
 }
 
 TEST_CASE("a wait ends at its deadline, on an interruption, or when its own rank leaves") {
-  require_all_ok(run_planes(2, Hosts::one, [](ControlPlane& plane, int rank) {
+  require_all_ok(run_planes(2, Spread::one_host, [](ControlPlane& plane, int rank) {
     plane.start({});
     if (rank == 1) return EXPECT_ERROR(receive(plane, 0), kUnavailable, "left");
     EXPECT_ERROR(
@@ -251,7 +261,7 @@ TEST_CASE("64 ranks pass descriptors between all pairs within 1024 open files") 
 
 TEST_CASE("a message that cannot travel whole gives an error in its place, and the link lives on") {
   const Counter step;
-  require_all_ok(run_planes(2, Hosts::one, [&](ControlPlane& plane, int rank) {
+  require_all_ok(run_planes(2, Spread::one_host, [&](ControlPlane& plane, int rank) {
     plane.start({});
     greet_all(plane);
     if (rank == 0) {
@@ -270,18 +280,18 @@ TEST_CASE("a message that cannot travel whole gives an error in its place, and t
 }
 
 TEST_CASE("a plane takes no signals, passes nothing to a program it runs, and leaves nothing open") {
-  const Hosts hosts = GENERATE(Hosts::one, Hosts::many);
+  const Spread spread = GENERATE(Spread::one_host, Spread::many_hosts);
   const HeldPort port;
   require_all_ok(run_processes(2, [&](int rank) {
     const std::vector<std::string> before = proc_entries("fd");
-    Plane plane = VALUE(join(port, rank, 2, hosts));
+    Plane plane = VALUE(join(port, rank, 2, spread));
     plane->start({.on_question = [](GlobalRank, const std::string&) {
       sigset_t blocked;
       pthread_sigmask(SIG_SETMASK, nullptr, &blocked);
       return sigismember(&blocked, SIGINT) == 1 && sigismember(&blocked, SIGALRM) == 1 ? "blocked" : "open";
     }});
     EXPECT_EQ(VALUE(plane->ask({GlobalRank(1 - rank)}, "", absl::Now() + kPatience)[0]), "blocked");
-    if (hosts == Hosts::one) plane->send(GlobalRank(1 - rank), "kept", {"", file_of_size(1)});
+    if (spread == Spread::one_host) plane->send(GlobalRank(1 - rank), "kept", {"", file_of_size(1)});
     greet_all(*plane);
     for (const std::string& name : proc_entries("fd")) {
       if (std::count(before.begin(), before.end(), name) == 0) EXPECT(fcntl(std::stoi(name), F_GETFD) != 0);

@@ -13,6 +13,7 @@
 #include "meshcomm/rendezvous/sockets.h"
 #include "tests/rendezvous/planes.h"
 #include "tests/support/catch.h"
+#include "tests/support/hosts.h"
 
 namespace meshcomm::test {
 namespace {
@@ -81,8 +82,8 @@ int answered_connections() {
 }
 
 TEST_CASE("every rank gets the same member table, and listens for TCP only in a world of several hosts") {
-  const Hosts hosts = GENERATE(Hosts::one, Hosts::many);
-  require_all_ok(run_planes(3, hosts, [&](ControlPlane& plane, int rank) {
+  const Spread spread = GENERATE(Spread::one_host, Spread::many_hosts);
+  require_all_ok(run_planes(3, spread, [&](ControlPlane& plane, int rank) {
     EXPECT(plane.rank() == GlobalRank(rank));
     EXPECT_EQ(plane.members()[rank].process_id, getpid());
     cpu_set_t mask;
@@ -92,8 +93,8 @@ TEST_CASE("every rank gets the same member table, and listens for TCP only in a 
       EXPECT_EQ(std::ssize(member.cores), CPU_COUNT(&mask));
       for (const int core : member.cores) EXPECT(CPU_ISSET(core, &mask));
     }
-    EXPECT_EQ(plane.members()[1].host_id == plane.members()[2].host_id, hosts == Hosts::one);
-    EXPECT_EQ(listening_addresses(), hosts == Hosts::one ? Words{} : Words{"127.0.0.1"});
+    EXPECT_EQ(plane.members()[1].host_id == plane.members()[2].host_id, spread == Spread::one_host);
+    EXPECT_EQ(listening_addresses(), spread == Spread::one_host ? Words{} : Words{"127.0.0.1"});
   }));
 }
 
@@ -119,16 +120,17 @@ TEST_CASE("a host name that does not resolve does not matter on one host") {
     use(join_with_variables(absl::StrCat("WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 MASTER_ADDR=nowhere.invalid RANK=", rank,
                                          " MASTER_PORT=", port.number())));
   }));
+}
 
-  // With only the four variables. In namespaces of its own the host has a new name, and no name server.
-  const std::string name = "nowhere.invalid";
-  in_own_network(name, [&] {
-    expect_all_ok(run_processes(2, [&](int rank) {
-      use(join_with_variables(absl::StrCat("WORLD_SIZE=2 MASTER_PORT=29500 MASTER_ADDR=", name, " RANK=", rank)));
-    }));
+TEST_CASE("a host's own name need not resolve, and another that does not is named") {
+  const std::optional<Hosts> hosts = Hosts::create(1);  // It has no name server.
+  if (!hosts) return;
+  require_all_ok(run_processes(2, [&](int rank) {
+    hosts->enter(0);
+    use(join_with_variables(absl::StrCat("WORLD_SIZE=2 MASTER_PORT=29500 MASTER_ADDR=host0 RANK=", rank)));
     EXPECT_ERROR(join_at("other.invalid:29500", GlobalRank(1), 2, {}, absl::Milliseconds(20)), kDeadlineExceeded,
                  "\"other.invalid\" does not resolve");
-  });
+  }));
 }
 
 TEST_CASE("worlds can follow each other at one address, and several can be open at once") {
@@ -145,7 +147,7 @@ TEST_CASE("worlds can follow each other at one address, and several can be open 
 }
 
 TEST_CASE("threads can be ranks, and can meet through a shared text") {
-  const Hosts hosts = GENERATE(Hosts::one, Hosts::many);
+  const Spread spread = GENERATE(Spread::one_host, Spread::many_hosts);
   require_all_ok(run_processes(1, [&](int) {
     std::promise<std::string> promise;
     const std::shared_future<std::string> shared = promise.get_future();
@@ -154,7 +156,7 @@ TEST_CASE("threads can be ranks, and can meet through a shared text") {
         if (rank == 0) promise.set_value(text);
         return shared.get();
       };
-      const internal::Settings settings = {.host_id = hosts == Hosts::one ? "" : std::to_string(rank / 2)};
+      const internal::Settings settings = {.host_id = spread == Spread::one_host ? "" : std::to_string(rank / 2)};
       use(join_by_sharing(share, GlobalRank(rank), 5, settings, kPatience));
     };
     std::vector<std::future<void>> ranks(5);
@@ -209,18 +211,18 @@ TEST_CASE("ranks that never come are listed on every rank that did, at the earli
   const int hasty = GENERATE(0, 2);
   require_all_ok(run_processes(2, [&](int index) {
     const int rank = index * 2;
-    EXPECT_ERROR(join(port, rank, 7, Hosts::one, rank == hasty ? absl::Seconds(1) : absl::InfiniteDuration()),
+    EXPECT_ERROR(join(port, rank, 7, Spread::one_host, rank == hasty ? absl::Seconds(1) : absl::InfiniteDuration()),
                  kDeadlineExceeded, "global ranks 1, 3-6 did not come", "2 of 7");
   }));
-  EXPECT_ERROR(join(port, 1, 2, Hosts::one, absl::Milliseconds(20)), kDeadlineExceeded, "global rank 0 did not come",
-               port.address());
+  EXPECT_ERROR(join(port, 1, 2, Spread::one_host, absl::Milliseconds(20)), kDeadlineExceeded,
+               "global rank 0 did not come", port.address());
 }
 
 TEST_CASE("when rank 0 dies at start-up every survivor is told so, and on which host") {
   const HeldPort port;
   const std::vector<Outcome> outcomes = run_processes(4, [&](int rank) {
     if (rank != 0) {
-      return EXPECT_ERROR(join(port, rank, 5, Hosts::many), kUnavailable,
+      return EXPECT_ERROR(join(port, rank, 5, Spread::many_hosts), kUnavailable,
                           "global rank 0 on " + own_host_name() + " went away during rendezvous");
     }
     // The last seat stays empty, and the host is killed once it has seated the others.
@@ -228,7 +230,7 @@ TEST_CASE("when rank 0 dies at start-up every survivor is told so, and on which 
       await([&] { return answered_connections() == 3; });
       raise(SIGKILL);
     });
-    EXPECT_OK(join(port, 0, 5, Hosts::many));
+    EXPECT_OK(join(port, 0, 5, Spread::many_hosts));
   });
   CHECK(outcomes[0].signal == SIGKILL);
   require_all_ok({outcomes.begin() + 1, outcomes.end()});
@@ -291,13 +293,13 @@ TEST_CASE("noise, silence and a rank with another token neither join nor disturb
 }
 
 TEST_CASE("noise, silence and a wrong secret do not disturb the control links") {
-  const Hosts hosts = GENERATE(Hosts::one, Hosts::many);
+  const Spread spread = GENERATE(Spread::one_host, Spread::many_hosts);
   const Counter pestered;
-  require_all_ok(run_planes(2, hosts, [&](ControlPlane& plane, int rank) {
+  require_all_ok(run_planes(2, spread, [&](ControlPlane& plane, int rank) {
     plane.start({});
     const internal::Member& peer = plane.members()[1 - rank];
     const Endpoint endpoint =
-        hosts == Hosts::one ? Endpoint::abstract(peer.socket_name) : Endpoint::loopback(peer.port);
+        spread == Spread::one_host ? Endpoint::abstract(peer.socket_name) : Endpoint::loopback(peer.port);
     const std::vector<FileDescriptor> silent = pester(endpoint);
 
     FrameSocket forger(connect_when_listening(endpoint));

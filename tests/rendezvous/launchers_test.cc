@@ -13,6 +13,7 @@
 #include "meshcomm/rendezvous/torch_store.h"
 #include "tests/rendezvous/planes.h"
 #include "tests/support/catch.h"
+#include "tests/support/hosts.h"
 
 namespace meshcomm::test {
 namespace {
@@ -28,9 +29,10 @@ absl::StatusOr<Launch> launch_with(const std::string& variables) {
   return internal::launch_from_env("");
 }
 
-// As much of torchrun's store as ranks use, on loopback. Like the real one, it hangs up on what it does not expect.
+// As much of torchrun's store as ranks use. Like the real one, it hangs up on what it does not expect.
 class SmallStore {
  public:
+  explicit SmallStore(const std::string& address = "127.0.0.1") : listener_(inheritable_listener(address)) {}
   int port() const { return Endpoint::near_end(listener_).port(); }
   std::string variables(int rank, int size, int local_size) const {
     return StrCat("TORCHELASTIC_USE_AGENT_STORE=True MASTER_ADDR=localhost MASTER_PORT=", port(), " RANK=", rank,
@@ -42,7 +44,7 @@ class SmallStore {
   // Runs `body` for each rank, and the store in one more process until they are done.
   void run(int size, const std::function<void(int)>& body) {
     const Counter done;
-    require_all_ok(run_processes(size + 1, [&](int index) {
+    expect_all_ok(run_processes(size + 1, [&](int index) {
       if (index < size) {
         body(index);
         return done.add();
@@ -89,7 +91,7 @@ class SmallStore {
     }
   }
 
-  const FileDescriptor listener_ = inheritable_listener();
+  const FileDescriptor listener_;
   const Counter gets_;
   std::mutex mutex_;
   std::map<std::string, std::string> values_;
@@ -224,6 +226,22 @@ TEST_CASE("under torchrun, worlds follow each other through its store") {
       use(join_with_variables(store.variables(rank, 4, local_size), {.host_id = std::to_string(rank / local_size)}));
     }
   });
+}
+
+TEST_CASE("under torchrun on two hosts, node 0 may be given its address or localhost") {
+  const std::optional<Hosts> hosts = Hosts::create(2);
+  if (!hosts) return;
+  require_all_ok(run_processes(1, [&](int) {
+    hosts->enter(0);
+    SmallStore store("0.0.0.0");
+    store.run(4, [&](int rank) {
+      hosts->enter(rank / 2);
+      for (const std::string& on_node_0 : {hosts->address(0), std::string("localhost")}) {
+        use(join_with_variables(store.variables(rank, 4, 2) +
+                                " MASTER_ADDR=" + (rank < 2 ? on_node_0 : hosts->address(0))));
+      }
+    });
+  }));
 }
 
 TEST_CASE("under torchrun on one node, rank 0 listens on loopback alone") {

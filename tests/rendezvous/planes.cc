@@ -1,19 +1,14 @@
 #include "tests/rendezvous/planes.h"
 
-#include <net/if.h>
-#include <sched.h>
-#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
 #include <atomic>
 #include <filesystem>
-#include <fstream>
 
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "meshcomm/rendezvous/sockets.h"
-#include "tests/support/catch.h"
 
 namespace meshcomm::test {
 
@@ -24,8 +19,9 @@ HeldPort::HeldPort(const std::string& address) {
   number_ = internal::Endpoint::near_end(socket_).port();
 }
 
-internal::FileDescriptor inheritable_listener() {
-  return internal::FileDescriptor(dup(internal::listen_at(internal::Endpoint::loopback(0)).get()));
+internal::FileDescriptor inheritable_listener(const std::string& address) {
+  return internal::FileDescriptor(
+      dup(internal::listen_at(VALUE(internal::Endpoint::resolve(address, 0)).front()).get()));
 }
 
 Counter::Counter()
@@ -38,8 +34,8 @@ void Counter::await(int count) const {
   test::await([&] { return *static_cast<std::atomic<int>*>(page_.get()) >= count; });
 }
 
-internal::Joined join(const HeldPort& port, int rank, int size, Hosts hosts, absl::Duration timeout) {
-  const internal::Settings settings = {.host_id = hosts == Hosts::one ? "" : std::to_string(rank)};
+internal::Joined join(const HeldPort& port, int rank, int size, Spread spread, absl::Duration timeout) {
+  const internal::Settings settings = {.host_id = spread == Spread::one_host ? "" : std::to_string(rank)};
   return internal::join_at(port.address(), GlobalRank(rank), size, settings, timeout);
 }
 
@@ -62,9 +58,9 @@ void use(internal::Joined joined) {
   greet_all(*plane);
 }
 
-std::vector<Outcome> run_planes(int size, Hosts hosts, const std::function<void(ControlPlane&, int)>& body) {
+std::vector<Outcome> run_planes(int size, Spread spread, const std::function<void(ControlPlane&, int)>& body) {
   const HeldPort port;
-  return run_processes(size, [&](int rank) { body(*VALUE(join(port, rank, size, hosts)), rank); });
+  return run_processes(size, [&](int rank) { body(*VALUE(join(port, rank, size, spread)), rank); });
 }
 
 absl::StatusOr<ControlPlane::Message> receive(ControlPlane& plane, int from, const std::string& topic) {
@@ -90,31 +86,6 @@ void await(const std::function<bool()>& condition) {
     EXPECT(absl::Now() < deadline);
     absl::SleepFor(absl::Milliseconds(1));
   }
-}
-
-void in_own_network(const std::string& host_name, const std::function<void()>& body) {
-  constexpr int kCannotIsolate = 77;
-  const std::string user = std::to_string(geteuid());
-  const Outcome outcome = run_processes(1, [&](int) {
-    if (unshare(CLONE_NEWUSER | CLONE_NEWNET | CLONE_NEWUTS) != 0 ||
-        sethostname(host_name.data(), host_name.size()) != 0) {
-      _exit(kCannotIsolate);
-    }
-    std::ofstream("/proc/self/uid_map") << "0 " + user + " 1";
-    set_loopback(true);
-    body();
-  })[0];
-  if (outcome.exit_code == kCannotIsolate) {
-    WARN("skipped a part: this user may not make namespaces");
-  } else {
-    require_all_ok({outcome});
-  }
-}
-
-void set_loopback(bool up) {
-  ifreq loopback = {.ifr_ifrn = {"lo"}};
-  loopback.ifr_flags = up ? IFF_UP : 0;
-  EXPECT(ioctl(internal::open_socket(internal::Endpoint::loopback(0)).get(), SIOCSIFFLAGS, &loopback) == 0);
 }
 
 void expect_all_ok(const std::vector<Outcome>& outcomes) {

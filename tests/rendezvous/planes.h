@@ -29,8 +29,8 @@ class HeldPort {
   int number_;
 };
 
-// Listens on a free port of loopback, and unlike the library's sockets reaches a forked child.
-internal::FileDescriptor inheritable_listener();
+// Listens on a free port, and unlike the library's sockets reaches a forked child.
+internal::FileDescriptor inheritable_listener(const std::string& address = "127.0.0.1");
 
 // A count that forked processes share, to order their steps without using what is under test.
 class Counter {
@@ -44,9 +44,9 @@ class Counter {
 };
 
 // On one host the links are Unix sockets; with a host for each rank they are TCP.
-enum class Hosts { one, many };
+enum class Spread { one_host, many_hosts };
 
-internal::Joined join(const HeldPort& port, int rank, int size, Hosts hosts = Hosts::one,
+internal::Joined join(const HeldPort& port, int rank, int size, Spread spread = Spread::one_host,
                       absl::Duration timeout = kPatience);
 // These replace this process's environment with "NAME=value NAME=value".
 void set_environment(const std::string& variables);
@@ -54,7 +54,7 @@ internal::Joined join_with_variables(const std::string& variables, const interna
 // Checks that every rank can reach every other.
 void use(internal::Joined joined);
 // Calls `body` in `size` processes, each with a plane that has not been started.
-std::vector<Outcome> run_planes(int size, Hosts hosts, const std::function<void(ControlPlane&, int rank)>& body);
+std::vector<Outcome> run_planes(int size, Spread spread, const std::function<void(ControlPlane&, int rank)>& body);
 
 absl::StatusOr<ControlPlane::Message> receive(ControlPlane& plane, int from, const std::string& topic = "");
 void send(ControlPlane& plane, int to, std::string payload, const std::string& topic = "");
@@ -62,10 +62,6 @@ void send(ControlPlane& plane, int to, std::string payload, const std::string& t
 void greet_all(ControlPlane& plane);
 // Polls, and fails the test after kPatience.
 void await(const std::function<bool()>& condition);
-// Calls `body` in a process that is root, with a host name of its own and a network that is only loopback. Where
-// the user may not make namespaces, it says so instead.
-void in_own_network(const std::string& host_name, const std::function<void()>& body);
-void set_loopback(bool up);
 // For use inside a test's process: all exited with 0, and printed nothing.
 void expect_all_ok(const std::vector<Outcome>& outcomes);
 std::string own_host_name();

@@ -2,7 +2,6 @@
 #include <sched.h>
 #include <sys/mount.h>
 
-#include <array>
 #include <csignal>
 #include <filesystem>
 #include <fstream>
@@ -15,6 +14,7 @@
 #include "meshcomm/rendezvous/wire.h"
 #include "tests/rendezvous/planes.h"
 #include "tests/support/catch.h"
+#include "tests/support/hosts.h"
 
 namespace meshcomm::test {
 namespace {
@@ -25,42 +25,32 @@ int count_lines(const char* path) {
 }
 
 TEST_CASE("links use the interface that reaches the rendezvous, unless one is named") {
-  if (!run_program({"ip", "-V"}).ok()) {
-    WARN("skipped: there is no `ip` command");
-    return;
-  }
-  in_own_network("island", [] {
-    const Outcome wired = run_program({"sh", "-ec", R"(
-        ip link add slow type veth peer name fast
-        ip address add 10.1.0.1/24 dev slow; ip address add fd01::1/64 dev slow nodad
-        ip address add 10.2.0.1/24 dev fast; ip address add fd02::1/64 dev fast nodad
-        ip link set slow up; ip link set fast up)"});
-    EXPECT_EQ(wired.output, "");
-    await([] { return internal::interface_addresses().size() == 4; });
-
-    expect_all_ok(run_processes(3, [](int rank) {
-      const auto join_by = [&](const char* address, const std::string& names) {
-        set_environment(absl::StrCat("MESHCOMM_HOST_ID=", rank));
-        setenv("MESHCOMM_SOCKET_IFNAME", names.c_str(), 1);
-        return internal::join_at(address, GlobalRank(rank), 3, VALUE(internal::Settings::from_env()), kPatience);
-      };
-      const std::array<const char*, 3> cases[] = {{"10.1.0.1:1234", "", "10.1.0.1"},
-                                                  {"[fd01::1]:1234", "", "fd01::1"},
-                                                  {"10.1.0.1:1234", " fast\n", "10.2.0.1"},
-                                                  {"[fd01::1]:1234", "absent, fast,slow", "fd02::1"}};
-      for (const auto& [address, names, expected] : cases) {
-        Plane plane = VALUE(join_by(address, names));
-        for (const internal::Member& member : plane->members()) EXPECT_EQ(member.address, expected);
-        EXPECT_EQ(listening_addresses(), std::vector<std::string>{expected});
-        use(std::move(plane));
-      }
-      for (const int mistaken : {0, 2}) {
-        EXPECT_ERROR(join_by("10.1.0.1:1234", rank == mistaken ? "eth9" : ""), kInvalidArgument,
-                     absl::StrCat("global rank ", mistaken, " on island: MESHCOMM_SOCKET_IFNAME is \"eth9\""),
-                     "fast, lo, slow");
-      }
-    }));
-  });
+  const bool is_ipv6 = GENERATE(false, true);
+  const std::optional<Hosts> hosts = Hosts::create(2, is_ipv6 ? Hosts::Family::ipv6 : Hosts::Family::ipv4);
+  if (!hosts) return;
+  require_all_ok(run_processes(3, [&](int rank) {
+    hosts->enter(rank / 2);
+    await([] { return internal::interface_addresses().size() == 2; });
+    const auto join_by = [&](const char* names) {
+      setenv("MESHCOMM_SOCKET_IFNAME", names, 1);
+      return internal::join_at(internal::host_and_port(hosts->address(0), 29500), GlobalRank(rank), 3,
+                               VALUE(internal::Settings::from_env()), kPatience);
+    };
+    const std::pair<const char*, int> networks[] = {{"", 1}, {" eth1\n", 2}, {"absent, eth1,eth0", 2}};
+    for (const auto& [names, network] : networks) {
+      Plane plane = VALUE(join_by(names));
+      const std::string expected = is_ipv6 ? absl::StrCat("fd77:", network, "::", rank / 2 + 1)
+                                           : absl::StrCat("10.77.", network, ".", rank / 2 + 1);
+      EXPECT_EQ(plane->members()[rank].address, expected);
+      EXPECT_EQ(listening_addresses(), std::vector<std::string>{expected});
+      use(std::move(plane));
+    }
+    for (const int mistaken : {0, 2}) {
+      EXPECT_ERROR(join_by(rank == mistaken ? "eth9" : ""), kInvalidArgument,
+                   absl::StrCat("global rank ", mistaken, " on host", mistaken / 2),
+                   "MESHCOMM_SOCKET_IFNAME is \"eth9\"", "eth0, eth1, lo");
+    }
+  }));
 }
 
 TEST_CASE("on 2 hosts of 2 ranks, rank 0's death at any step of start-up is told to all, and nothing else is") {
@@ -99,8 +89,11 @@ TEST_CASE("on 2 hosts of 2 ranks, rank 0's death at any step of start-up is told
 }
 
 TEST_CASE("a job outgrows a /dev/shm of 64 MiB, and leaves nothing behind when every rank is killed") {
-  in_own_network("island", [] {
-    EXPECT(unshare(CLONE_NEWNS | CLONE_NEWIPC) == 0);
+  const std::optional<Hosts> hosts = Hosts::create(1);
+  if (!hosts) return;
+  require_all_ok(run_processes(1, [&](int) {
+    hosts->enter(0);
+    EXPECT(unshare(CLONE_NEWNS | CLONE_NEWIPC) == 0 && mount("none", "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0);
     for (const char* folder : {"/dev/shm", "/var/tmp"}) EXPECT(mount("none", folder, "tmpfs", 0, "size=64m") == 0);
     const Counter finished;
     const std::vector<Outcome> outcomes = run_processes(2, [&](int rank) {
@@ -120,7 +113,7 @@ TEST_CASE("a job outgrows a /dev/shm of 64 MiB, and leaves nothing behind when e
     EXPECT(std::filesystem::is_empty("/dev/shm") && std::filesystem::is_empty("/var/tmp"));
     for (const char* table : {"/proc/sysvipc/shm", "/proc/self/net/unix"})
       EXPECT(count_lines(table) <= 1);  // A header.
-  });
+  }));
 }
 
 }  // namespace
