@@ -15,6 +15,8 @@ namespace {
 // A block that has several holders is shared among them in parts of at least this size.
 constexpr int64_t kSmallestShareBytes = 1 << 20;
 
+enum DeviceKind : uint64_t { kNoTensors, kCpu, kCuda };
+
 // One block of a tensor, or of the terms of one Partial.
 struct Cell {
   Extent block;
@@ -50,7 +52,7 @@ class Directory {
     Decoder decoder(text);
     const bool wants = decoder.number() != 0;
     if (wants && member < self_) ++turn_;
-    if (const uint64_t device = decoder.number(); device != 0) members_by_device_.emplace(device, member);
+    if (const uint64_t device = decoder.number(); device != kNoTensors) members_by_device_.emplace(device, member);
     for (uint64_t left = decoder.number(); left > 0 && decoder.ok() && !listings_.empty(); --left) {
       const auto listing = listings_.find(decoder.text());
       const std::string entry = decoder.text();
@@ -68,6 +70,7 @@ class Directory {
       const absl::Status status = shop_for(entry, listings_[entry.name]);
       if (!status.ok()) return with_context(status, absl::StrCat("target \"", entry.name, "\""));
     }
+    shopping_.is_on_cpu = members_by_device_.contains(kCpu);
     return std::move(shopping_);
   }
 
@@ -229,7 +232,10 @@ Term decode_term(Decoder& decoder) {
 std::string list_holdings(const Inventory& inventory) {
   Encoder listing;
   listing.number(inventory.targets.empty() ? 0 : 1);
-  listing.number(!inventory.device ? 0 : inventory.device->is_cpu() ? 1 : 2).number(inventory.sources.size());
+  listing.number(!inventory.device            ? kNoTensors
+                 : inventory.device->is_cpu() ? kCpu
+                                              : kCuda)
+      .number(inventory.sources.size());
   for (const Entry& entry : inventory.sources) {
     Encoder body;
     encode_shape(body, entry.shape);

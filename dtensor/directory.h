@@ -33,6 +33,7 @@ struct Echo {
 struct Shopping {
   std::vector<Fetch> fetches;
   std::vector<Echo> echoes;
+  bool is_on_cpu = false;  // Whether any member has CPU tensors, which tells one that has no tensors.
 };
 
 // What a member tells the others about its sources.

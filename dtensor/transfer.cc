@@ -137,12 +137,12 @@ absl::StatusOr<std::shared_ptr<TransferState>> negotiate(const ProcessGroup& gro
       options.scratch_bytes > 0 ? Inventory::take(world, from, to)
                                 : absl::InvalidArgumentError("TransferOptions::scratch_bytes must be above zero.");
   MESHCOMM_ASSIGN_OR_RETURN(const std::vector<std::string> listings, share(group, inventory, list_holdings));
-  const Device device = inventory->device.value_or(world.device());
 
   absl::StatusOr<Shopping> shopping = find_sources(group, *inventory, listings, options.cast);
   MESHCOMM_ASSIGN_OR_RETURN(const std::vector<std::string> stakes, share(group, shopping, [&](const Shopping& mine) {
                               return list_stakes(*inventory, mine, options.scratch_bytes);
                             }));
+  const Device device = inventory->device.value_or(shopping->is_on_cpu ? Device::cpu() : world.device());
   std::vector<Bundle> bundles = make_bundles(*inventory, *shopping, self, stakes);
 
   MESHCOMM_ASSIGN_OR_RETURN(const std::vector<std::string> needs, share(group, shopping, [&](const Shopping& mine) {

@@ -105,6 +105,20 @@ TEST_CASE("what one member has and all the others want is broadcast, and tied we
   });
 }
 
+TEST_CASE("a member with no tensors joins a collective on the others' device") {
+  on_ranks(3, [](const World& world) {
+    const int64_t rank = world.rank().value();
+    Pieces row{{2, 2}, DType::int64, {}}, column = row;
+    if (rank < 2) {
+      row.pieces = {{{rank, 0}, VALUE(Tensor::from_vector(iota(2, 2 * rank), {1, 2}))}};
+      column.pieces = {{{0, rank}, VALUE(Tensor::empty({2, 1}, DType::int64))}};
+    }
+    StateDict to = {{"w", column}};
+    EXPECT_EQ(run_counted(world, VALUE(Transfer::create(world.group(), {{"w", row}}, to))).collectives, 1);
+    if (rank < 2) EXPECT_EQ(values_of(column.pieces[0].tensor), Ints{rank, rank + 2});
+  });
+}
+
 TEST_CASE("one transfer mixes collectives with sends for the tensors that fit none") {
   on_ranks(4, [](const World& world) {
     const DeviceMesh mesh = VALUE(DeviceMesh::create(world, {{"dp", 2}, {"tp", 2}}));
