@@ -1,1 +1,2 @@
 add_subdirectory(export_weights)
+add_subdirectory(train_fsdp)
