@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "absl/functional/function_ref.h"
+#include "meshcomm/core/errors.h"
 #include "meshcomm/core/status_macros.h"
 
 namespace meshcomm::internal::gloo {
@@ -49,9 +50,12 @@ class NoSigpipe {
 absl::Status call_gloo(absl::FunctionRef<void()> call) {
   const NoSigpipe no_sigpipe;
   try {
+    errno = 0;
     call();
     return absl::OkStatus();
   } catch (const std::exception& error) {
+    // Gloo may report this as an address that it cannot find.
+    if (errno == EMFILE || errno == ENFILE) return resource_error("open a socket");
     return absl::UnavailableError(error.what());
   }
 }
