@@ -1,6 +1,7 @@
 #include "tests/simulator/exchange.h"
 
 #include <fcntl.h>
+#include <sys/utsname.h>
 
 #include <algorithm>
 #include <cstring>
@@ -111,8 +112,10 @@ std::unique_ptr<Exchange> Exchange::join(const ncclUniqueId& id, int rank, int s
   flock lock = lock_on_byte(rank);
   if (fcntl(self->file_.get(), F_OFD_SETLK, &lock) != 0) violation("cannot lock a memory file: ", std::strerror(errno));
   const char* const host = std::getenv("NCCL_HOSTID");
+  utsname system = {};
+  uname(&system);
   member.doorbell = machine().doorbell_address;
-  member.host = std::hash<std::string>()(host ? host : "");
+  member.host = std::hash<std::string>()(host ? host : system.nodename);
   member.gpu = gpu;
   member.version = machine().options.nccl_version;
   member.presence = Presence::present;
