@@ -35,6 +35,17 @@ function(meshcomm_test_on_simulator name)
   endif()
 endfunction()
 
+# Registers the program NAME once more, labelled NAME_on_hosts, with every job spread over COUNT network namespaces.
+# Cases tagged [one host] are left out, and so are any that are named after COUNT.
+function(meshcomm_test_on_hosts name count)
+  if(MESHCOMM_WITH_GLOO)
+    list(TRANSFORM ARGN REPLACE ".+" "~\\0" OUTPUT_VARIABLE without_cases)
+    add_test(NAME "${name} on ${count} hosts" COMMAND ${name}_test "~[one host]" ${without_cases})
+    set_tests_properties("${name} on ${count} hosts" PROPERTIES LABELS ${name}_on_hosts TIMEOUT 600
+      ENVIRONMENT "MESHCOMM_DEVICE=cpu;MESHCOMM_TEST_HOSTS=${count}" SKIP_REGULAR_EXPRESSION Skipped:)
+  endif()
+endfunction()
+
 add_subdirectory(simulator)
 add_subdirectory(core)
 add_subdirectory(collectives)
@@ -48,6 +59,9 @@ if(MESHCOMM_BUILD_PROGRAMS)
   add_subdirectory(package)
 endif()
 add_subdirectory(nccl)
+if(MESHCOMM_BUILD_PROGRAMS AND MESHCOMM_WITH_GLOO)
+  add_subdirectory(hosts)
+endif()
 if(MESHCOMM_BUILD_PROGRAMS AND MESHCOMM_WITH_CUDA)
   add_subdirectory(gpu_check)
 endif()
