@@ -9,6 +9,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "meshcomm/core/json_text.h"
 #include "meshcomm/core/status_macros.h"
 
 namespace meshcomm::internal {
@@ -101,7 +102,8 @@ absl::Status file_error(const char* action, const std::filesystem::path& path, i
 
 std::string in_quotes(std::string_view text) {
   constexpr size_t kMaxShown = 200;
-  return absl::StrCat("\"", absl::Utf8SafeCHexEscape(std::string(text.substr(0, kMaxShown))),
+  const std::string shown(text.substr(0, kMaxShown));
+  return absl::StrCat("\"", is_utf8(shown) ? absl::Utf8SafeCHexEscape(shown) : absl::CHexEscape(shown),
                       text.size() > kMaxShown ? "...\"" : "\"");
 }
 

@@ -79,12 +79,4 @@ Fault walk_json(std::string_view text, const char* subject, Visitor visit) {
   return walker.fault();
 }
 
-bool is_utf8(const std::string& text) {
-  try {
-    return !Json(text).dump().empty();
-  } catch (const Json::type_error&) {
-    return false;
-  }
-}
-
 }  // namespace meshcomm::internal

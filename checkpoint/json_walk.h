@@ -27,8 +27,4 @@ using Fault = std::optional<std::string>;
 // Shows `visit` each value in order, and stops at the first fault. `subject` names the text in a syntax error.
 Fault walk_json(std::string_view text, const char* subject, absl::FunctionRef<Fault(JsonPath, const JsonValue&)> visit);
 
-bool is_utf8(const std::string& text);
-// In quotes, and escaped. `text` must be UTF-8.
-std::string json_string(const std::string& text);
-
 }  // namespace meshcomm::internal

@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "meshcomm/core/hash.h"
+#include "meshcomm/core/json_text.h"
 #include "meshcomm/core/shape_math.h"
 #include "meshcomm/core/status_macros.h"
 

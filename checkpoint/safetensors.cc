@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "meshcomm/checkpoint/json_walk.h"
+#include "meshcomm/core/json_text.h"
 #include "meshcomm/core/shape_math.h"
 #include "meshcomm/core/status_macros.h"
 

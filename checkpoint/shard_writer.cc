@@ -5,6 +5,7 @@
 #include "meshcomm/core/bulk_copy.h"
 #include "meshcomm/core/errors.h"
 #include "meshcomm/core/hash.h"
+#include "meshcomm/core/json_text.h"
 
 namespace meshcomm::internal {
 namespace {

@@ -76,6 +76,4 @@ absl::StatusOr<RankTrace> read_trace(const std::filesystem::path& file) {
   }
 }
 
-std::string json_string(const std::string& text) { return dump(text); }
-
 }  // namespace meshcomm::internal

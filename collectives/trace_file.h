@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "meshcomm/core/json_text.h"
 
 namespace meshcomm::internal {
 
@@ -42,8 +43,5 @@ bool is_trace_file_name(const std::string& name);
 absl::Status write_trace(const RankTrace& trace, const std::filesystem::path& directory);
 // DataLoss if the file is damaged, and FailedPrecondition if it is of a later version.
 absl::StatusOr<RankTrace> read_trace(const std::filesystem::path& file);
-
-// With its quotes. Bytes that are not UTF-8 are replaced.
-std::string json_string(const std::string& text);
 
 }  // namespace meshcomm::internal

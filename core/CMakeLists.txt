@@ -6,6 +6,7 @@ meshcomm_sources(
     device.cc
     dtype.cc
     hash.cc
+    json_text.cc
     local_ops.cc
     log.cc
     overlap.cc
