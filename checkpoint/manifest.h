@@ -12,7 +12,7 @@
 
 namespace meshcomm::internal {
 
-inline constexpr char kManifestName[] = "manifest.jsonl";
+inline constexpr char kManifestName[] = "manifest.meshcomm.jsonl";
 inline constexpr int kFormatVersion = 1;
 inline constexpr int64_t kBlockBytes = 1 << 20;
 // Over all tensors. A reader keeps 8 bytes for each.

@@ -77,7 +77,7 @@ TEST_CASE("no change to any byte of a checkpoint goes unnoticed", "[cpu]") {
       EXPECT_ERROR(load(world.group(), path, state), kDataLoss, name);
       write_file(path / name, whole);
     }
-    EXPECT_OK(load(world.group(), path / "manifest.jsonl", state));
+    EXPECT_OK(load(world.group(), path / "manifest.meshcomm.jsonl", state));
     EXPECT_EQ(values_at(state, "w"), iota(8));
   });
 }
@@ -146,7 +146,8 @@ TEST_CASE("a manifest that matches its checksum is still refused if it makes no 
   const auto describe_with = [&](const std::string& before, const std::string& after) {
     const std::string contents = absl::StrReplaceAll(good, {{before, after}}) + "\n";
     const std::string head = absl::StrReplaceAll(internal::write_head(contents, 1), {{before, after}});
-    return describe(write_file(directory / "manifest.jsonl", head + contents + "\"0000000000000000\"\n").parent_path());
+    return describe(
+        write_file(directory / "manifest.meshcomm.jsonl", head + contents + "\"0000000000000000\"\n").parent_path());
   };
   CHECK(VALUE(describe_with("later", "unknown")).size() == 2);
   EXPECT_ERROR(describe_with(R"("version":1)", R"("version":2)"), kFailedPrecondition, "version 2", "newer");
@@ -168,7 +169,7 @@ TEST_CASE("a manifest that matches its checksum is still refused if it makes no 
            {R"("name":"v")", R"("name":"w")", "no name of its own"},
            {R"("data_begin":8)", R"("data_begin":"8")", "incomplete"}}) {
     const Context context(after);
-    EXPECT_ERROR(describe_with(before, after), kDataLoss, "manifest.jsonl", fault);
+    EXPECT_ERROR(describe_with(before, after), kDataLoss, "manifest.meshcomm.jsonl", fault);
   }
 }
 

@@ -251,7 +251,8 @@ TEST_CASE("a save never overwrites, but takes an empty directory and what a cras
     }
     for (const char* name : {"empty", "crashed", "link"}) {
       EXPECT_OK(save(world.group(), directory / name, state));
-      EXPECT_EQ(names_in(directory / name), NameSet{"manifest.jsonl", "shard-00001-model-00001-of-00001.safetensors"});
+      EXPECT_EQ(names_in(directory / name),
+                NameSet{"manifest.meshcomm.jsonl", "shard-00001-model-00001-of-00001.safetensors"});
       EXPECT_ERROR(start_save(world.group(), directory / name, state), kAlreadyExists, name);
     }
   });
@@ -276,7 +277,7 @@ TEST_CASE("latest goes by the order of saving, and passes over what is not whole
     }
     EXPECT_ERROR(latest(group, directory / "a"), kNotFound, "a checkpoint itself");
     once([&] {
-      fs::last_write_time(directory / "step 9/manifest.jsonl",
+      fs::last_write_time(directory / "step 9/manifest.meshcomm.jsonl",
                           fs::file_time_type::clock::now() + std::chrono::hours(1));
       fs::create_directory_symlink("a", directory / "z");
       write_file(directory / "logs/events", "");
