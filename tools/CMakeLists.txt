@@ -3,6 +3,8 @@ add_library(meshcomm_job STATIC core_binding.cc job.cc job_result.cc nodes.cc se
 target_link_libraries(meshcomm_job PUBLIC meshcomm::meshcomm PRIVATE absl::cleanup)
 
 add_executable(meshcomm_command
+  checkpoint.cc
+  checkpoint_merge.cc
   doctor.cc
   main.cc
   ownership.cc

@@ -18,6 +18,7 @@ constexpr Subcommand kSubcommands[] = {
     {"run", run_main, "Start the ranks of a job"},
     {"doctor", doctor_main, "Print what a job would find here, and try a collective"},
     {"plan", plan_main, "Show how a tensor would move from one layout to another"},
+    {"checkpoint", checkpoint_main, "Show, verify or merge a checkpoint"},
 };
 
 void print_usage(std::ostream& out) {

@@ -8,6 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "meshcomm/core/status_macros.h"
 #include "meshcomm/dtensor/plan.h"
+#include "meshcomm/tools/bytes_text.h"
 #include "meshcomm/tools/plan_svg.h"
 
 namespace meshcomm::internal {
@@ -18,13 +19,6 @@ constexpr size_t kMaxSurveyedRanks = 1024;
 constexpr size_t kMaxBlocks = 32;
 constexpr size_t kMaxListed = 16;
 constexpr size_t kMaxSteps = 64;
-
-std::string bytes_text(double bytes) {
-  constexpr const char* kUnits[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
-  size_t unit = 0;
-  for (; bytes >= 1024 && unit + 1 < std::size(kUnits); ++unit) bytes /= 1024;
-  return absl::StrFormat("%.4g %s", bytes, kUnits[unit]);
-}
 
 std::string heading(const char* when, const Layout& layout) {
   return absl::StrCat(when, ": ", to_string(layout.placements()), " on ", to_string(layout.grid()));

@@ -5,6 +5,7 @@ namespace meshcomm::internal {
 
 inline constexpr int kUsageExitCode = 2;
 
+int checkpoint_main(int argc, char** argv);
 int doctor_main(int argc, char** argv);
 int plan_main(int argc, char** argv);
 int run_main(int argc, char** argv);

@@ -14,3 +14,7 @@ endif()
 set(name "tools: plan draws layouts and counts bytes")
 add_test(NAME ${name} COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/plan_test.py)
 set_tests_properties(${name} PROPERTIES LABELS tools TIMEOUT 300 ENVIRONMENT MESHCOMM=$<TARGET_FILE:meshcomm_command>)
+
+set(name "tools: checkpoint shows, verifies and merges")
+add_test(NAME ${name} COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/checkpoint_test.py)
+set_tests_properties(${name} PROPERTIES LABELS tools TIMEOUT 300 ENVIRONMENT MESHCOMM=$<TARGET_FILE:meshcomm_command>)
