@@ -1,6 +1,6 @@
 if(MESHCOMM_WITH_CUDA)
-  meshcomm_test(nccl gpus.cc kernels_test.cc set_up_test.cc streams_test.cc transfer_streams_test.cc watchdog_test.cc)
+  meshcomm_test(nccl gpus.cc kernels_test.cc set_up_test.cc staging_test.cc streams_test.cc transfer_streams_test.cc watchdog_test.cc)
   target_sources(nccl_test PRIVATE ../collectives/op_model.cc)
-  target_link_libraries(nccl_test PRIVATE meshcomm_simulator)
+  target_link_libraries(nccl_test PRIVATE meshcomm_simulator meshcomm_test_files)
   set_source_files_properties(../collectives/op_model.cc PROPERTIES COMPILE_OPTIONS -O1 SKIP_PRECOMPILE_HEADERS ON)
 endif()
