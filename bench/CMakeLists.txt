@@ -32,6 +32,10 @@ target_include_directories(reshard_perf PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(reshard_perf PRIVATE meshcomm::meshcomm absl::str_format CLI11::CLI11)
 install(TARGETS reshard_perf)
 
+add_executable(checkpoint_perf checkpoint_perf.cc)
+target_link_libraries(checkpoint_perf PRIVATE meshcomm::meshcomm absl::str_format CLI11::CLI11)
+install(TARGETS checkpoint_perf)
+
 # What bench/compare runs.
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI QUIET COMPONENTS CXX)
