@@ -122,9 +122,7 @@ class Save {
     return "";
   }
 
-  Texts go_ahead(std::vector<std::string>& reports) {
-    return std::vector<std::string>(reports.size());
-  }  // NOLINT(*-static)
+  Texts go_ahead(std::vector<std::string>& reports) { return std::vector<std::string>(reports.size()); }
 
   absl::StatusOr<std::string> write() {
     MESHCOMM_RETURN_IF_ERROR(snapshot_);
