@@ -175,7 +175,7 @@ TEST_CASE("between two meshes of the same ranks, a pattern with a name is one co
   });
 }
 
-TEST_CASE("copy_from works in place, and once warm allocates nothing") {
+TEST_CASE("copy_from works in place, and once warm allocates nothing", "[one host]") {
   on_ranks(4, [](const World& world) {
     const DeviceMesh mesh = VALUE(DeviceMesh::create(world, {{"dp", 2}, {"tp", 2}}));
     const DeviceMesh other = VALUE(DeviceMesh::create(world, {{"tp", 3}}, global_ranks({3, 1, 0})));
