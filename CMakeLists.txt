@@ -27,6 +27,7 @@ find_package(Asio REQUIRED)
 find_package(xxHash REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(CLI11 REQUIRED)
+find_package(dlpack QUIET)
 
 add_library(meshcomm)
 add_library(meshcomm::meshcomm ALIAS meshcomm)

@@ -19,9 +19,25 @@ absl::StatusOr<World> make_world(const WorldOptions& options,
   if (settings.timeout <= absl::ZeroDuration()) {
     return absl::InvalidArgumentError("WorldOptions::timeout must be above zero.");
   }
+  if (options.logger != nullptr) settings.log.redirect_to(*options.logger);
   MESHCOMM_ASSIGN_OR_RETURN(auto control, join(settings));
   MESHCOMM_ASSIGN_OR_RETURN(auto state, internal::WorldState::create(std::move(control), settings, options));
   return GroupAccess::wrap(std::move(state));
+}
+
+// Frameworks' allocators throw when they run out, and a collective call must still be able to tell its peers.
+absl::StatusOr<std::shared_ptr<void>> allocate_with(const Allocator& allocator, int64_t bytes, Device device,
+                                                    Stream stream) {
+  absl::Status failure;
+  try {
+    absl::StatusOr<std::shared_ptr<void>> memory = allocator(bytes, device, stream);
+    if (memory.ok() && *memory != nullptr) return memory;
+    failure = memory.ok() ? absl::ResourceExhaustedError("it gave a null pointer.") : memory.status();
+  } catch (const std::exception& error) {
+    failure = absl::ResourceExhaustedError(error.what());
+  }
+  return internal::with_context(
+      failure, absl::StrCat("WorldOptions::allocator could not allocate ", bytes, " bytes on ", to_string(device)));
 }
 
 }  // namespace
@@ -64,9 +80,12 @@ absl::StatusOr<ProcessGroup> World::new_group(std::vector<GlobalRank> members) c
 
 absl::StatusOr<Tensor> World::empty(Dims shape, DType dtype, Stream stream) const {
   if (!state_) return internal::empty_handle_error("World");
-  if (device().is_cuda()) return internal::empty_for_stream(shape, dtype, device(), stream);
   MESHCOMM_ASSIGN_OR_RETURN(const int64_t bytes, internal::checked_nbytes(shape, dtype));
-  MESHCOMM_ASSIGN_OR_RETURN(const std::shared_ptr<void> storage, state_->context().allocate_shared(bytes));
+  const auto allocate = [&] {
+    if (state_->allocator() && bytes > 0) return allocate_with(state_->allocator(), bytes, device(), stream);
+    return device().is_cuda() ? internal::allocate(bytes, device(), stream) : state_->context().allocate_shared(bytes);
+  };
+  MESHCOMM_ASSIGN_OR_RETURN(const std::shared_ptr<void> storage, allocate());
   return Tensor::view(storage.get(), shape, dtype, device(), {}, storage);
 }
 

@@ -12,14 +12,25 @@
 #include "absl/time/time.h"
 #include "meshcomm/collectives/process_group.h"
 
+namespace spdlog {
+class logger;
+}
+
 namespace meshcomm {
 namespace internal {
 class WorldState;
 }
 
+// Gives `bytes` of memory, never 0, on `device`; dropping the result frees it. Any thread may do either. On a GPU the
+// memory is for work on `stream`, and may be dropped while that is still queued, as with cudaFreeAsync.
+using Allocator = std::function<absl::StatusOr<std::shared_ptr<void>>(int64_t bytes, Device device, Stream stream)>;
+
 struct WorldOptions {
   std::optional<Device> device = {};           // Unset: a GPU by rank within the host if there is one, else the CPU.
   std::optional<absl::Duration> timeout = {};  // Unset: MESHCOMM_TIMEOUT, else 10 minutes.
+  // The world keeps copies of these two, so they need last only until it is made.
+  const Allocator* allocator = nullptr;  // Behind World::empty. Null: the library's own.
+  spdlog::logger* logger = nullptr;      // Takes the lines that MESHCOMM_LOG lets through. Null: standard error.
 };
 
 // All the ranks of one job. A process may be in several worlds; there is no global one. Groups and meshes keep their
@@ -46,7 +57,8 @@ class World {
   ProcessGroup group() const;
   // Collective over `members`, whose order is kept. Each call makes an independent channel.
   absl::StatusOr<ProcessGroup> new_group(std::vector<GlobalRank> members) const;
-  // A tensor on device(), in the memory that this world's backends move fastest. It may outlive the world.
+  // A tensor on device(), in the memory that this world's backends move fastest, or in that of
+  // WorldOptions::allocator. It may outlive the world.
   absl::StatusOr<Tensor> empty(Dims shape, DType dtype, Stream stream = nullptr) const;
 
   // Ends every wait, here and on the other ranks, with `cause`. Any thread may call it.

@@ -32,7 +32,7 @@ absl::Status forked_child_error(const char* action) {
 WorldState::WorldState(std::unique_ptr<ControlPlane> control, const Settings& settings)
     : context_{.settings = settings,
                .timeout = settings.timeout,
-               .log = Log(control->rank(), settings.log_level),
+               .log = Log(control->rank(), settings.log),
                .control = std::move(control)} {
   survey_hosts(context_);
   if (!settings.trace_directory.empty()) context_.trace = std::make_shared<TraceWriter>(context_);
@@ -48,6 +48,7 @@ absl::StatusOr<std::shared_ptr<WorldState>> WorldState::create(std::unique_ptr<C
     delete state;
   };
   const std::shared_ptr<WorldState> state(new WorldState(std::move(control), settings), destroy);
+  if (options.allocator != nullptr) state->allocator_ = *options.allocator;
   WorldContext& world = state->context_;
   std::vector<GlobalRank> all;
   all.reserve(world.hosts.size());

@@ -23,6 +23,7 @@ class WorldState : public std::enable_shared_from_this<WorldState> {
 
   WorldContext& context() { return context_; }
   SideWork& side_work() { return side_work_; }
+  const Allocator& allocator() const { return allocator_; }  // Empty unless the program brought one.
   std::shared_ptr<Channel> everyone() { return {shared_from_this(), everyone_}; }
   std::shared_ptr<Channel> transfers() { return {shared_from_this(), transfers_}; }
   absl::StatusOr<std::shared_ptr<Channel>> new_channel(std::vector<GlobalRank> members, std::string name,
@@ -61,6 +62,7 @@ class WorldState : public std::enable_shared_from_this<WorldState> {
 
   WorldContext context_;
   SideWork side_work_;
+  Allocator allocator_;
   Channel* everyone_ = nullptr;
   Channel* transfers_ = nullptr;
 

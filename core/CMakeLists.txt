@@ -19,6 +19,10 @@ meshcomm_sources(
     tensor_copy.cc
     work.cc)
 add_subdirectory(cuda)
+if(dlpack_FOUND)
+  meshcomm_sources(PUBLIC_HEADERS dlpack.h SOURCES dlpack.cc)
+  target_link_libraries(meshcomm PRIVATE $<BUILD_INTERFACE:dlpack::dlpack>)
+endif()
 # A fused multiply-add would make a complex product's bits depend on the processor.
 set_source_files_properties(reduction.cc TARGET_DIRECTORY meshcomm PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 # Unoptimised, these loops make large tests crawl; with UBSan's checks inlined, they take many minutes to compile.

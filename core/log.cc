@@ -14,14 +14,20 @@ spdlog::level::level_enum to_spdlog(LogLevel level) {
 
 }  // namespace
 
-Log::Log(GlobalRank rank, LogLevel level)
-    : logger_(std::make_shared<spdlog::logger>("meshcomm rank " + std::to_string(rank.value()),
-                                               std::make_shared<spdlog::sinks::stderr_sink_mt>())) {
-  logger_->set_level(to_spdlog(level));
+void LogSettings::redirect_to(spdlog::logger& theirs) { logger = theirs.clone(theirs.name()); }
+
+Log::Log(GlobalRank rank, const LogSettings& settings) : level_(settings.level), logger_(settings.logger) {
+  const std::string name = "meshcomm rank " + std::to_string(rank.value());
+  if (logger_) {
+    prefix_ = name + ": ";
+  } else {
+    logger_ = std::make_shared<spdlog::logger>(name, std::make_shared<spdlog::sinks::stderr_sink_mt>());
+    logger_->set_level(spdlog::level::trace);
+  }
 }
 
 void Log::write(LogLevel level, const std::string& message) const {
-  logger_->log(to_spdlog(level), spdlog::string_view_t(message));
+  if (level >= level_) logger_->log(to_spdlog(level), spdlog::string_view_t(prefix_ + message));
 }
 
 }  // namespace meshcomm::internal

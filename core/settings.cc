@@ -65,7 +65,7 @@ absl::StatusOr<Settings> Settings::from_env() {
                                                    {"warning", LogLevel::warning},
                                                    {"error", LogLevel::error},
                                                    {"off", LogLevel::off}},
-                                                  settings.log_level));
+                                                  settings.log.level));
   settings.trace_directory = read_variable("MESHCOMM_TRACE").value_or("");
   settings.host_id = read_variable("MESHCOMM_HOST_ID").value_or("");
   settings.token = read_variable("MESHCOMM_TOKEN").value_or("");

@@ -20,7 +20,7 @@ struct Settings {
   // MESHCOMM_CHECK: default, or strict to compare a call on CUDA tensors with the peers' before it is launched.
   bool strict_checks = false;
   // MESHCOMM_LOG: debug, info, warning, error or off.
-  LogLevel log_level = LogLevel::warning;
+  LogSettings log;
   // MESHCOMM_TRACE: the directory in which each rank writes its last calls. Unset: it writes none.
   std::string trace_directory;
   // MESHCOMM_HOST_ID: ranks with different values count as different hosts.

@@ -31,7 +31,7 @@ Joined join(const Launch& launch, const Settings& settings, absl::Duration timeo
   Arrival self = {
       settings.token, launch.rank,        launch.size, absl::Now() + timeout, describe_this_process(settings.host_id),
       launch.job,     settings.interfaces};
-  if (launch.size == 1) return make_control_plane({.members = {self.member}}, settings.log_level, {});
+  if (launch.size == 1) return make_control_plane({.members = {self.member}}, settings.log, {});
 
   MESHCOMM_ASSIGN_OR_RETURN(const std::string name, random_secret());
   self.member.socket_name = "meshcomm-" + name;
@@ -39,14 +39,14 @@ Joined join(const Launch& launch, const Settings& settings, absl::Duration timeo
   if (!local_listener.valid()) return resource_error("listen for control links");
   MESHCOMM_ASSIGN_OR_RETURN(MemberTable table, meet(self));
   table.local_listener = std::move(local_listener);
-  return make_control_plane(std::move(table), settings.log_level, launch.line);
+  return make_control_plane(std::move(table), settings.log, launch.line);
 }
 
 }  // namespace
 
 Joined join_launch(const Launch& launch, const Settings& settings, absl::Duration timeout) {
   return join(launch, settings, timeout, [&](const Arrival& self) {
-    const Log log(GlobalRank(self.rank), settings.log_level);
+    const Log log(GlobalRank(self.rank), settings.log);
     return launch.has_store ? meet_through_store(launch, self, log) : meet_at_venue(launch, self, log);
   });
 }

@@ -212,13 +212,13 @@ class LinkedPlane final : public ControlPlane {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<ControlPlane>> make_control_plane(MemberTable table, LogLevel log_level,
+absl::StatusOr<std::unique_ptr<ControlPlane>> make_control_plane(MemberTable table, const LogSettings& log,
                                                                  LauncherLine launcher) {
   const int rank = table.rank;
   std::vector<Member> members = table.members;
   std::unique_ptr<Switchboard> switchboard;
   if (members.size() > 1) {
-    MESHCOMM_ASSIGN_OR_RETURN(switchboard, Switchboard::create(std::move(table), Log(GlobalRank(rank), log_level)));
+    MESHCOMM_ASSIGN_OR_RETURN(switchboard, Switchboard::create(std::move(table), Log(GlobalRank(rank), log)));
   }
   return std::make_unique<LinkedPlane>(rank, std::move(members), std::move(switchboard), std::move(launcher));
 }

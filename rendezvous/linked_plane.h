@@ -10,7 +10,7 @@
 namespace meshcomm::internal {
 
 // The control plane of a rank that has joined. What a rank sends to itself is handled on the calling thread.
-absl::StatusOr<std::unique_ptr<ControlPlane>> make_control_plane(MemberTable table, LogLevel log_level,
+absl::StatusOr<std::unique_ptr<ControlPlane>> make_control_plane(MemberTable table, const LogSettings& log,
                                                                  LauncherLine launcher);
 
 }  // namespace meshcomm::internal

@@ -25,7 +25,7 @@ TEST_CASE("a timeout is read however it is typed") {
 
 TEST_CASE("a keyword is read in any case") {
   CHECK(VALUE(with_variable("MESHCOMM_DEVICE", " CPU ")).device == DeviceKind::cpu);
-  CHECK(VALUE(with_variable("MESHCOMM_LOG", "Debug")).log_level == LogLevel::debug);
+  CHECK(VALUE(with_variable("MESHCOMM_LOG", "Debug")).log.level == LogLevel::debug);
 }
 
 TEST_CASE("a bad setting names its variable") {
