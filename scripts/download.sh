@@ -1,11 +1,11 @@
 # shellcheck shell=bash
-# Sourced by scripts/demo: fetches a model's safetensors files from the Hugging Face hub, or from HF_ENDPOINT.
+# Sourced by other scripts: fetches a model's safetensors files from the Hugging Face hub, or from HF_ENDPOINT.
 #
 # Files grow in DIRECTORY.partial, where a later run resumes them if the model has not changed since. That becomes
 # DIRECTORY only when all of them are whole and on the disk, so a DIRECTORY that exists can be trusted.
 
 download_failed() {
-  echo "demo: $*" >&2
+  echo "${0##*/}: $*" >&2
   exit 1
 }
 
@@ -95,4 +95,19 @@ download_model() (
   download_file "$first"
   [[ $first != *.json ]] || download_listed_files "$staging/$first"
   mv -T "$staging" "$directory"
+)
+
+# download_beside NAME DIRECTORY FILE...: adds the files that a downloaded model lacks, each once it is whole.
+download_beside() (
+  local name=$1 directory=$2 staging=$2.partial revision=main headers status file
+  shift 2
+  exec 3>"$directory.lock"
+  flock 3
+  for file in "$@"; do
+    [[ ! -f $directory/$file ]] || continue
+    install_packages curl ca-certificates jq
+    download_file "$file"
+    mv "$staging/$file" "$directory/$file"
+  done
+  rm -rf "$staging"
 )

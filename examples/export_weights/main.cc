@@ -9,16 +9,17 @@
 #include <algorithm>
 #include <iostream>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "common/program.h"
 #include "pipeline.h"
 
 namespace export_weights {
 namespace {
 
 using namespace meshcomm;
+using examples::agree;
 
 struct Arguments {
   std::optional<std::string> model;
@@ -42,29 +43,6 @@ absl::StatusOr<Arguments> parse_arguments(int argc, char** argv) {
     return absl::InvalidArgumentError(absl::StrCat(error.what(), ". See --help."));
   }
   return arguments;
-}
-
-// The dims in the order given. One that is left out has size 1.
-absl::StatusOr<std::vector<MeshDim>> pipeline_dims(const std::string& text, int world_size) {
-  MESHCOMM_ASSIGN_OR_RETURN(std::vector<MeshDim> dims, parse_mesh(absl::AsciiStrToLower(text)));
-  double ranks = 1;  // Negative if a size is left open.
-  for (const MeshDim& dim : dims) {
-    if (dim.name != "pp" && dim.name != "tp") {
-      return absl::InvalidArgumentError(
-          absl::StrCat("--mesh ", text, " has a dim \"", dim.name, "\". Name only pp and tp, as in pp=2,tp=4."));
-    }
-    ranks *= dim.size;
-  }
-  if (ranks > 0 && ranks != world_size) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "the mesh %s has %.0f ranks, and this job has %d. Use `meshcomm run -n %.0f`, or another --mesh.", text, ranks,
-        world_size, ranks));
-  }
-  for (const char* name : {"pp", "tp"}) {
-    const auto named = [&](const MeshDim& dim) { return dim.name == name; };
-    if (std::none_of(dims.begin(), dims.end(), named)) dims.push_back({name, 1});
-  }
-  return dims;
 }
 
 std::string size_text(double bytes) {
@@ -95,7 +73,7 @@ struct Job {
 
 absl::StatusOr<Job> prepare(const Arguments& arguments, int world_size) {
   Job job;
-  MESHCOMM_ASSIGN_OR_RETURN(job.dims, pipeline_dims(arguments.mesh, world_size));
+  MESHCOMM_ASSIGN_OR_RETURN(job.dims, examples::pipeline_dims(arguments.mesh, world_size));
   if (!arguments.model) {
     MESHCOMM_ASSIGN_OR_RETURN(job.generated, GeneratedModel::create());
   }
@@ -135,39 +113,18 @@ absl::Status run(const World& world, const Arguments& arguments, std::ostream& o
   return absl::OkStatus();
 }
 
-void print_error(const absl::Status& failure) {
-  std::cerr << absl::StrCat("export_weights: ", failure.message(), "\n");
-}
-
-// Rank 0 speaks for all the ranks that have failed with it. They wait for it, because the first exit ends the job.
-void report_once(const World& world, const absl::Status& failure) {
-  const bool speaks = world.rank() == GlobalRank(0);
-  if (speaks) print_error(failure);
-  if (world.group().barrier({.timeout = absl::Seconds(10), .label = "failed"}).ok()) return;
-  if (!speaks) print_error(failure);
-  world.abort(failure);
-}
-
-absl::Status run_command(const World& world, int argc, char** argv) {
-  std::ostream out(world.rank() == GlobalRank(0) ? std::cout.rdbuf() : nullptr);
+absl::Status run_command(const World& world, int argc, char** argv, std::ostream& out) {
   const absl::StatusOr<Arguments> arguments = parse_arguments(argc, argv);
   MESHCOMM_RETURN_IF_ERROR(agree(world, arguments.status()));
   out << arguments->help;
-  if (arguments->help.empty()) MESHCOMM_RETURN_IF_ERROR(run(world, *arguments, out));
-  return world.close();
+  return arguments->help.empty() ? run(world, *arguments, out) : absl::OkStatus();
 }
 
 }  // namespace
 }  // namespace export_weights
 
 int main(int argc, char** argv) {
-  // Joining comes first, so that even a mistake in the flags is reported once.
-  const absl::StatusOr<meshcomm::World> world = meshcomm::World::from_env();
-  if (!world.ok()) {
-    export_weights::print_error(world.status());
-    return 1;
-  }
-  const absl::Status status = export_weights::run_command(*world, argc, argv);
-  if (!status.ok()) export_weights::report_once(*world, status);
-  return status.ok() ? 0 : 1;
+  return examples::run_on_every_rank("export_weights", {}, [&](const meshcomm::World& world, std::ostream& out) {
+    return export_weights::run_command(world, argc, argv, out);
+  });
 }

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "common/program.h"
 
 namespace export_weights {
 namespace {
@@ -32,15 +33,6 @@ absl::Status check(const World& world, const Weight& weight, const Tensor& whole
 }
 
 }  // namespace
-
-absl::Status agree(const World& world, const absl::Status& mine) {
-  const std::string report = mine.ok() ? "" : static_cast<char>(mine.code()) + std::string(mine.message());
-  MESHCOMM_ASSIGN_OR_RETURN(const std::vector<std::string> reports, world.group().all_gather_bytes(report));
-  for (const std::string& theirs : reports) {
-    if (!theirs.empty()) return {static_cast<absl::StatusCode>(theirs[0]), theirs.substr(1)};
-  }
-  return absl::OkStatus();
-}
 
 absl::StatusOr<StateDict> load_stage(const DeviceMesh& mesh, const std::vector<Weight>& weights,
                                      const std::filesystem::path& model) {
@@ -76,7 +68,7 @@ absl::StatusOr<Exported> export_all(const DeviceMesh& mesh, const std::vector<We
 
     const int copies_held = weight.split ? 1 : tp_size;
     exported.bytes_moved += whole.nbytes() * (world.size() - copies_held);
-    MESHCOMM_RETURN_IF_ERROR(agree(world, check(world, weight, whole, stored)));
+    MESHCOMM_RETURN_IF_ERROR(examples::agree(world, check(world, weight, whole, stored)));
     on_progress(++done);
   }
   return exported;

@@ -14,9 +14,6 @@ namespace export_weights {
 
 // Each of these is collective over the world, which the mesh fills, and fails on all ranks or on none.
 
-// The first failure among the ranks' `mine`.
-absl::Status agree(const meshcomm::World& world, const absl::Status& mine);
-
 // This rank's shards of its own stage's weights.
 absl::StatusOr<meshcomm::StateDict> load_stage(const meshcomm::DeviceMesh& mesh, const std::vector<Weight>& weights,
                                                const std::filesystem::path& model);

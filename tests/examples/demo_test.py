@@ -114,6 +114,19 @@ class DemoTest(unittest.TestCase):
         self.hub.files = {INDEX: json.dumps({"weight_map": {"a": "../escaped"}}).encode()}
         self.assert_fails(self.download(), "outside")
 
+    def test_further_files_join_a_model_once_they_are_whole(self):
+        self.assert_downloads()
+        self.hub.files["config.json"] = b"0123456789"
+        script = 'set -euo pipefail; source "$1/setup.sh"; source "$1/download.sh"; download_beside org/name "${@:2}"'
+        command = ("bash", "-c", script, "-", SCRIPTS, self.model, "model.safetensors", "config.json")
+        self.hub.mangle = lambda content: content[:4]
+        self.assertIn("broke off", self.run_script(*command).stderr)
+        self.assertFalse((self.model / "config.json").exists())
+        self.hub.mangle = bytes
+        self.assertEqual(self.run_script(*command).returncode, 0)
+        self.assertEqual((self.model / "config.json").read_bytes(), b"0123456789")
+        self.assertEqual(self.hub.starts, [0, 0, 4])
+
     def test_a_mistake_in_the_arguments_is_named(self):
         (self.scratch / "models").mkdir()
         for arguments, message in [
