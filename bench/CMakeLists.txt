@@ -36,6 +36,9 @@ add_executable(checkpoint_perf checkpoint_perf.cc)
 target_link_libraries(checkpoint_perf PRIVATE meshcomm::meshcomm absl::str_format CLI11::CLI11)
 install(TARGETS checkpoint_perf)
 
+add_executable(join_perf join_perf.cc)
+target_link_libraries(join_perf PRIVATE meshcomm_job absl::str_format)
+
 # What bench/compare runs.
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI QUIET COMPONENTS CXX)

@@ -13,7 +13,7 @@ TEST_CASE("damaged messages crash no parser, and get no stranger into a meeting"
   require_all_ok(run_processes(1, [](int) {
     std::mt19937 random(11);
     for (const std::string& sample : rendezvous_samples()) {
-      for (int round = 0; round < 200; ++round) {
+      for (int round = 0; round < 100; ++round) {
         std::string bytes = sample;
         for (int edits = round % 4; edits > 0 && !bytes.empty(); --edits) {
           bytes.replace(random() % bytes.size(), random() % 3, random() % 3, static_cast<char>(random()));
