@@ -73,7 +73,7 @@ absl::Status read_rank_and_size(const Dialect& dialect, Launch& launch) {
   MESHCOMM_ASSIGN_OR_RETURN(launch.size, read_number(dialect.size, 1, kMaxWorldSize));
   MESHCOMM_ASSIGN_OR_RETURN(launch.rank, read_number(dialect.rank, 0, launch.size - 1, as_size_is(dialect, launch)));
   // Batch scripts often export WORLD_SIZE, and leave the rank to the launcher.
-  if (int size = 0; is_set("WORLD_SIZE") && !(absl::SimpleAtoi(text_of("WORLD_SIZE"), &size) && size == launch.size)) {
+  if (int size = 0; is_set("WORLD_SIZE") && (!absl::SimpleAtoi(text_of("WORLD_SIZE"), &size) || size != launch.size)) {
     return bad_value("WORLD_SIZE",
                      absl::StrCat("Unset it, or make it agree with ", dialect.size, "=", launch.size, "."));
   }

@@ -48,7 +48,7 @@ absl::Status MeetingGuest::wrong_listener_error(const std::string& what) const {
 absl::StatusOr<MemberTable> MeetingGuest::attend() {
   if (is_another_users(host_.socket())) return wrong_listener_error("another user's");
   MemberTable table = {.rank = self_.rank};
-  const absl::Status not_meshcomm = wrong_listener_error("not rank 0 of a meshcomm job");
+  absl::Status not_meshcomm = wrong_listener_error("not rank 0 of a meshcomm job");
   while (await_answer(self_.deadline + kVerdictDelay) && answer_) {
     const Frame frame = std::move(*answer_);
     answer_.reset();

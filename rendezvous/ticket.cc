@@ -46,7 +46,7 @@ std::vector<Endpoint> endpoints_at(const std::vector<std::string>& addresses, in
 absl::StatusOr<MemberTable> host_by_sharing(const ShareText& share, const Arrival& self) {
   FileDescriptor listener = listen_everywhere(0);
   if (!listener.valid()) {
-    const absl::Status failure = resource_error("listen for the other ranks");
+    absl::Status failure = resource_error("listen for the other ranks");
     share(std::string(failure.message())).IgnoreError();  // They are waiting in it.
     return failure;
   }

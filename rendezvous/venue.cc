@@ -63,7 +63,7 @@ absl::StatusOr<MemberTable> attend_at(const Launch& launch, const Arrival& self,
 
 absl::StatusOr<Venue> find_venue(const Launch& launch, const std::string& own_host_name) {
   if (launch.host.empty()) return Venue{{Endpoint::abstract(socket_name_of(launch))}, true};
-  const Venue loopback = {{Endpoint::loopback(launch.port)}, true};
+  Venue loopback = {{Endpoint::loopback(launch.port)}, true};
   const std::optional<Endpoint> numeric = Endpoint::numeric(launch.host, launch.port);
   if (numeric && (numeric->is_loopback() || !launch.one_host)) return Venue{{*numeric}, true};
   if (launch.one_host || absl::EqualsIgnoreCase(launch.host, "localhost")) return loopback;

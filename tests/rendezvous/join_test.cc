@@ -226,7 +226,7 @@ TEST_CASE("when rank 0 dies at start-up every survivor is told so, and on which 
                           "global rank 0 on " + own_host_name() + " went away during rendezvous");
     }
     // The last seat stays empty, and the host is killed once it has seated the others.
-    const auto killer = std::async(std::launch::async, [&] {
+    [[maybe_unused]] const auto killer = std::async(std::launch::async, [&] {
       await([&] { return answered_connections() == 3; });
       raise(SIGKILL);
     });

@@ -15,7 +15,7 @@ namespace meshcomm::test {
 namespace {
 
 // Script lines by which rank 0 goes on only once rank 1 has reached them.
-const std::string kMeet =
+constexpr char kMeet[] =
     R"(touch "$SCRATCH/$RANK"; while [ $RANK = 0 ] && [ ! -e "$SCRATCH/1" ]; do sleep 0.01; done; )";
 
 // Waits for the processes whose numbers are in `file` to end.
@@ -124,7 +124,7 @@ TEST_CASE("the rank that failed first is blamed, even if it exits after those th
 
 TEST_CASE("after a failure the others may report, and are then stopped") {
   const Scratch scratch;
-  const Outcome outcome = run_script(2, "trap 'echo terminated; exit 9' TERM; " + kMeet + R"(
+  const Outcome outcome = run_script(2, "trap 'echo terminated; exit 9' TERM; " + std::string(kMeet) + R"(
       [ $RANK = 0 ] && exit 3
       sleep 0.05; echo reported; kill -STOP $$; sleep 100)",
                                      {scratch.variable()});
@@ -153,7 +153,7 @@ TEST_CASE("tagged output keeps each rank's lines whole and on their own stream")
   CHECK(sorted_lines(run_with(">/dev/null").output) == Words{"[0] error", "[1] error"});
   std::string expected;
   for (const std::string tag : {"[0] ", "[1] "}) {
-    expected += tag + "in parts\n" + tag + "a\n" + tag + "b\n" + tag + "end\n";
+    for (const char* line : {"in parts\n", "a\n", "b\n", "end\n"}) expected += tag + line;
     for (int line = 1; line <= 30000; ++line) expected += tag + std::to_string(line) + "\n";
   }
   const bool is_whole = sorted_lines(run_with(R"(2>/dev/null | tr '\r' '\n')").output) == sorted_lines(expected);
@@ -199,7 +199,7 @@ TEST_CASE("a rank that ignores SIGTERM is killed") {
   require_all_ok(run_processes(1, [&](int) {
     setenv("SCRATCH", scratch.file("").c_str(), 1);
     const std::string script =
-        R"(trap '' TERM; sleep 100 & echo $$ $! >>"$SCRATCH/pids"; )" + kMeet + "[ $RANK = 1 ] && wait";
+        R"(trap '' TERM; sleep 100 & echo $$ $! >>"$SCRATCH/pids"; )" + std::string(kMeet) + "[ $RANK = 1 ] && wait";
     const internal::JobResult result = VALUE(internal::run_job(
         {.command = {"sh", "-c", script}, .size = 2, .report_time = {}, .term_time = absl::Milliseconds(50)}));
     EXPECT_EQ(result.exit_code(), 1);
