@@ -34,7 +34,7 @@ void RefusalLedger::tell_peers(const ProcessGroup& group, absl::Span<const Op> o
   std::set<GroupRank> peers;
   for (const Op& op : ops) {
     if (const OpView view = view_of(op); is_point_to_point(view.kind)) {
-      if (peers.size() < kMostTold) peers.insert(*roster.find(view.peer));
+      if (peers.size() < kMostTold) peers.insert(roster.find(view.peer).value_or(roster.rank()));
       continue;
     }
     for (int step = 1; step <= kMostTold; ++step) peers.emplace((roster.rank().value() + step) % roster.size());

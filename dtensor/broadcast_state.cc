@@ -36,7 +36,7 @@ std::string describe_part(DType dtype, const Shape& shape, const std::vector<std
   for (const std::vector<Box>& boxes : tensors) {
     texts.push_back(absl::StrJoin(boxes, "+", [](std::string* out, const Box& box) { *out += to_string(box); }));
   }
-  const std::string whole = to_string(dtype) + to_string(shape);
+  std::string whole = to_string(dtype) + to_string(shape);
   if (tensors.size() == 1 && tensors[0].size() == 1 && tensors[0][0].size == shape) return whole;
   return absl::StrCat("{", absl::StrJoin(texts, ", "), "} of ", whole);
 }
@@ -210,7 +210,8 @@ class StateBroadcast {
 
   // It goes by sizes alone, so all members make the same messages.
   absl::Status plan_messages() {
-    std::vector<Tensor> small;
+    // With the widest elements first, each tensor in a bucket is aligned with no padding.
+    std::map<int64_t, std::vector<Tensor>, std::greater<>> small;
     for (size_t at = 0; at < slots_.size(); ++at) {
       const Tensor& tensor = slots_[at].storage;
       if (slots_[at].first_on_root != at || tensor.numel() == 0) continue;
@@ -220,19 +221,19 @@ class StateBroadcast {
         for (int dim = 0; dim < std::ssize(block.size); ++dim) {
           MESHCOMM_ASSIGN_OR_RETURN(part, part.narrow(dim, block.offset[dim], block.size[dim]));
         }
-        (part.nbytes() < kOwnCollectiveBytes ? small : messages_.emplace_back()).push_back(std::move(part));
+        (part.nbytes() < kOwnCollectiveBytes ? small[size_of(tensor.dtype())] : messages_.emplace_back())
+            .push_back(std::move(part));
       }
     }
-    // With the widest elements first, each tensor in a bucket is aligned with no padding.
-    std::stable_sort(small.begin(), small.end(),
-                     [](const Tensor& a, const Tensor& b) { return size_of(a.dtype()) > size_of(b.dtype()); });
-    for (int64_t room = 0; Tensor & part : small) {
-      if (part.nbytes() > room) {
-        messages_.emplace_back();
-        room = kBucketBytes;
+    for (int64_t room = 0; const auto& [width, parts] : small) {
+      for (const Tensor& part : parts) {
+        if (part.nbytes() > room) {
+          messages_.emplace_back();
+          room = kBucketBytes;
+        }
+        room -= part.nbytes();
+        messages_.back().push_back(part);
       }
-      room -= part.nbytes();
-      messages_.back().push_back(std::move(part));
     }
     return absl::OkStatus();
   }

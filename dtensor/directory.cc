@@ -139,7 +139,7 @@ class Directory {
       }
       std::vector<std::pair<int, int>> candidates;  // Distance and cell.
       for (const int cell : index.cells_in(wanted)) candidates.emplace_back(distance(*cells[cell]), cell);
-      std::stable_sort(candidates.begin(), candidates.end(), [](auto a, auto b) { return a.first < b.first; });
+      std::sort(candidates.begin(), candidates.end());
       std::vector<Extent> nearest_first;
       nearest_first.reserve(candidates.size());
       for (const auto& [far, cell] : candidates) nearest_first.push_back(cells[cell]->block);

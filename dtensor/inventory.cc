@@ -56,6 +56,7 @@ class Stocktaker {
     MESHCOMM_RETURN_IF_ERROR(std::visit([&](const auto& kind) { return take_apart(kind, entry); }, tensor));
     if (!is_target) {
       std::vector<PieceKey> keys;
+      keys.reserve(entry.pieces.size());
       for (const int piece : entry.pieces) keys.push_back(key_of(inventory_.pieces[piece]));
       const auto tie = std::tuple(std::move(keys), entry.shape, entry.term.layout);
       entry.tied_to = entry.pieces.empty() ? name : first_names_.emplace(tie, name).first->second;
@@ -87,6 +88,7 @@ class Stocktaker {
     entry.dtype = tensor.dtype();
     const Layout& layout = tensor.layout();
     const Grid& grid = Tiling::of(layout).grid();
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): to_local() has checked it.
     const int position = *MeshState::of(tensor.mesh())->position;
     // The other end is on no grid that this rank knows.
     if (is_target_) {
@@ -95,6 +97,7 @@ class Stocktaker {
       if (grid.index(position, roles.pinned) != 0) {
         const Piece whole{{}, local};
         if (!target_keys_.insert(key_of(whole)).second) return absl::OkStatus();
+        // NOLINTNEXTLINE(bugprone-unchecked-optional-access): pinned dims come with a blank.
         inventory_.blanks.emplace_back(local, *roles.blank);
         blanked_.emplace_back(Entry{entry.name}, whole);
         return absl::OkStatus();

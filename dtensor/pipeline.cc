@@ -68,7 +68,9 @@ class Builder {
     }
     for (const Chunk& chunk : schedule.chunks) {
       std::vector<Place> terms;
+      terms.reserve(chunk.requests.size());
       for (size_t term = 0; term < chunk.requests.size(); ++term) {
+        // NOLINTNEXTLINE(bugprone-unchecked-optional-access): every request has been placed.
         terms.push_back(*places[chunk.fetch->holders[term].member][chunk.requests[term]]);
       }
       unpack(chunk, std::move(terms), schedule.requests.at(chunk.fetch->holders[0].member)[chunk.requests[0]].dtype);
@@ -256,9 +258,12 @@ class Builder {
   }
 
   const std::byte* address(int piece, const Extent& block) const {
-    const Extent corner{block.offset, Shape(block.size.size(), 1)};
-    return TensorAccess::state(inventory_.pieces[piece].tensor)->data +
-           array(piece).flat(region(piece, corner))->offset;
+    const Pieces::Piece& whole = inventory_.pieces[piece];
+    int64_t elements = 0;
+    for (size_t dim = 0; dim < block.offset.size(); ++dim) {
+      elements += (block.offset[dim] - whole.offset[dim]) * whole.tensor.strides()[dim];
+    }
+    return TensorAccess::state(whole.tensor)->data + elements * size_of(whole.tensor.dtype());
   }
 
   // Where a request's block lies in `piece`, if it can travel from or to there as it is.

@@ -58,7 +58,7 @@ absl::StatusOr<int> resume(const World& world, const path& directory, StateDict&
   MESHCOMM_ASSIGN_OR_RETURN(checkpoint::Loaded loaded, checkpoint::load(world.group(), *last, state));
   int step = 0;
   if (!absl::SimpleAtoi(loaded.metadata["step"], &step)) return absl::DataLossError(last->string() + " has no step.");
-  out << "resumed after step " << step << " on " << world.size() << " ranks" << std::endl;
+  out << "resumed after step " << step << " on " << world.size() << " ranks\n" << std::flush;
   return step;
 }
 
@@ -98,7 +98,7 @@ absl::Status train(const path& directory, int steps) {
 
     MESHCOMM_ASSIGN_OR_RETURN(const Tensor total, Tensor::view(&loss, {}, DType::float32, Device::cpu()));
     MESHCOMM_RETURN_IF_ERROR(group.all_reduce(total));
-    out << "step " << step << ": loss " << loss << std::endl;
+    out << "step " << step << ": loss " << loss << '\n' << std::flush;
     // Training goes on while the files are written.
     if (saving) MESHCOMM_RETURN_IF_ERROR(saving->wait());
     const std::string number = std::to_string(step);
