@@ -73,8 +73,10 @@ absl::Status collect_members(Channel& channel, const std::string& topic, const s
   return absl::OkStatus();
 }
 
-GlobalRank lowest_of(const Roster& roster) {
-  return *std::min_element(roster.members().begin(), roster.members().end());
+// The member with the lowest global rank.
+GroupRank lowest_of(const Roster& roster) {
+  const absl::Span<const GlobalRank> members = roster.members();
+  return GroupRank(static_cast<int>(std::min_element(members.begin(), members.end()) - members.begin()));
 }
 
 // The lowest rank collects, since members who disagree about their order still agree on that. It returns the segment.
@@ -86,11 +88,11 @@ absl::StatusOr<FileDescriptor> gather_at_lowest(Channel& channel, uint64_t finge
   const std::string terms =
       absl::StrCat(fingerprint, " ", roster.describe(), channel.world().device.is_cuda() ? " on GPUs" : "");
 
-  const GlobalRank lowest = lowest_of(roster);
+  const GlobalRank lowest = roster.member(lowest_of(roster));
   if (lowest != control.rank()) {
     control.send(lowest, topic, {terms});
-    MESHCOMM_ASSIGN_OR_RETURN(auto reply, receive_from(channel, *roster.find(lowest), topic,
-                                                       absl::Now() + kCollectorGrace, channel.world().timeout));
+    MESHCOMM_ASSIGN_OR_RETURN(auto reply, receive_from(channel, lowest_of(roster), topic, absl::Now() + kCollectorGrace,
+                                                       channel.world().timeout));
     if (const absl::Status verdict = decode_status(reply.payload); !verdict.ok()) {
       channel.health().adopt(verdict);
       return channel.health().status();
@@ -155,7 +157,7 @@ absl::StatusOr<std::unique_ptr<Communicator>> connect_across_hosts(Channel& chan
     return scratch;
   };
   tiered::Membership membership{.topology = {roster.rank(), hosts},
-                                .hub = *roster.find(lowest_of(roster)),
+                                .hub = lowest_of(roster),
                                 .attachment = channel.world().post_office->attach(channel),
                                 .allocate_scratch = allocate_scratch};
   MESHCOMM_RETURN_IF_ERROR(gather_at_lowest(channel, fingerprint).status());

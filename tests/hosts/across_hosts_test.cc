@@ -37,7 +37,7 @@ ProcessGroup copy_of_world(const World& world) {
 }
 
 void require_all_ok_but(int victim, std::vector<Outcome> outcomes) {
-  CHECK(outcomes[victim].signal == SIGKILL);
+  EXPECT_EQ(outcomes[victim].signal, SIGKILL);
   outcomes.erase(outcomes.begin() + victim);
   require_all_ok(outcomes);
 }
@@ -92,11 +92,11 @@ TEST_CASE("a reduction has the same bits however its ranks are spread") {
       }
     });
     require_all_ok(outcomes);
-    for (const Outcome& outcome : outcomes) CHECK(outcome.output == outcomes[0].output);
+    for (const Outcome& outcome : outcomes) EXPECT_EQ(outcome.output, outcomes[0].output);
     return outcomes[0].output;
   };
   const std::string on_one_host = hash_of_sums("aaaaa");
-  for (const char* hosts : {"aabbb", "ababa", "abcde"}) CHECK(hash_of_sums(hosts) == on_one_host);
+  for (const char* hosts : {"aabbb", "ababa", "abcde"}) EXPECT_EQ(hash_of_sums(hosts), on_one_host);
 }
 
 TEST_CASE("a reduction's scratch does not grow with the tensor") {

@@ -15,7 +15,7 @@ using Words = std::vector<std::string>;
 
 constexpr int64_t kMiB = 1 << 20;
 
-Job placed_on(const Hosts& hosts, std::vector<int> host_of_rank) {
+Job placed_on(const Hosts& hosts, const std::vector<int>& host_of_rank) {
   return {.size = static_cast<int>(host_of_rank.size()),
           .before_joining = [&hosts, host_of_rank](int rank) { hosts.enter(host_of_rank[rank]); }};
 }
@@ -150,8 +150,9 @@ TEST_CASE("the demo runs over 2 hosts of 2 ranks") {
 void check_conformance(int host_count, int ranks_on_each, const Words& environment) {
   const std::optional<Hosts> hosts = Hosts::create(host_count);
   if (!hosts) return;
-  const Words program = {CONFORMANCE, "--join", VECTORS "/distribute.jsonl", VECTORS "/mesh.jsonl",
-                         VECTORS "/redistribute.jsonl"};
+  const std::string folder = VECTORS;
+  const Words program = {CONFORMANCE, "--join", folder + "/distribute.jsonl", folder + "/mesh.jsonl",
+                         folder + "/redistribute.jsonl"};
   const std::string output = run_on_all(*hosts, ranks_on_each, program, environment);
   INFO(output);
   CHECK(absl::StrContains(output, " passed, 0 failed"));
