@@ -94,7 +94,8 @@ absl::StatusOr<std::map<std::string, Names>> read_index(const InputFile& index) 
     if (path.empty() || path[0] != "weight_map") return {};
     if (path.size() == 1) return value.kind == Kind::object ? Fault() : "its \"weight_map\" is not a JSON object";
     if (value.kind != Kind::text) return absl::StrCat("it gives tensor ", in_quotes(path[1]), " no file name");
-    if (stays_inside(file_of[path[1]] = value.text)) return {};
+    const std::string& file = file_of[path[1]] = value.text;
+    if (stays_inside(file)) return {};
     return absl::StrCat("it puts tensor ", in_quotes(path[1]), " in ", in_quotes(value.text),
                         ", which is not a file inside its directory");
   });

@@ -124,7 +124,7 @@ absl::Status PartialDirectory::remove_abandoned() const {
   std::error_code ignored;
   const fs::file_status status = fs::symlink_status(path_, ignored);
   if (!fs::exists(status)) return absl::OkStatus();
-  const absl::Status foreign = absl::AlreadyExistsError(
+  absl::Status foreign = absl::AlreadyExistsError(
       absl::StrCat(path_.string(), " is in the way, and is not what an unfinished save leaves. Move or remove it."));
   if (!fs::is_directory(status)) return foreign;
   MESHCOMM_ASSIGN_OR_RETURN(const auto names, list_directory(path_));

@@ -192,12 +192,12 @@ absl::Status checkpoint::save(const ProcessGroup& group, const std::filesystem::
 absl::StatusOr<Work> checkpoint::start_save(const ProcessGroup& group, const std::filesystem::path& directory,
                                             const StateDict& state, const Metadata& metadata,
                                             const CallOptions& options) {
-  constexpr const char* kName = "checkpoint::start_save";
+  static constexpr const char* kName = "checkpoint::start_save";
   auto begun = internal::begin_save(group, directory, state, metadata, options);
   if (!begun.ok()) return internal::with_context(begun.status(), kName);
   (*begun)->take_snapshot();
   return internal::SideWork::of(group).start(
-      group, [save = *std::move(begun), kName] { return internal::with_context(save->finish(), kName); });
+      group, [save = *std::move(begun)] { return internal::with_context(save->finish(), kName); });
 }
 
 }  // namespace meshcomm

@@ -79,9 +79,9 @@ class Planner {
       }
     }
     // Wide dtypes first, which aligns every piece. Replicated tensors lie together, since all load them.
-    std::stable_sort(placed.begin(), placed.end(), [](const Placed& a, const Placed& b) {
-      return std::pair(a.pattern->width(), a.pattern->is_shared()) >
-             std::pair(b.pattern->width(), b.pattern->is_shared());
+    std::sort(placed.begin(), placed.end(), [](const Placed& a, const Placed& b) {
+      return std::tuple(-a.pattern->width(), !a.pattern->is_shared(), std::string_view(*a.name)) <
+             std::tuple(-b.pattern->width(), !b.pattern->is_shared(), std::string_view(*b.name));
     });
     for (const Placed& tensor : placed) {
       plan_.contents.tensors.push_back({*tensor.name, &stored_type(tensor.pattern->form->dtype), tensor.tiling});

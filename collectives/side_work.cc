@@ -86,7 +86,7 @@ absl::StatusOr<std::string> SideLink::consult(const absl::StatusOr<std::string>&
   }
   Texts replies = decide(failure.ok() ? Texts(std::move(texts)) : failure);
   for (int member = 1; member < std::ssize(members_); ++member) {
-    send(member, replies.ok() ? absl::StatusOr<std::string>(std::move((*replies)[member])) : replies.status());
+    send(member, replies.ok() ? absl::StatusOr<std::string>(std::exchange((*replies)[member], {})) : replies.status());
   }
   if (!replies.ok()) return replies.status();
   return std::move(replies->front());

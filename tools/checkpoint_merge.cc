@@ -40,8 +40,10 @@ absl::StatusOr<std::vector<ModelFile>> plan_files(const Catalogue& catalogue, co
     files[index].name =
         files.size() == 1 ? kModelName : absl::StrFormat("model-%05d-of-%05d.safetensors", index + 1, files.size());
     // Wide dtypes first, which aligns them all.
-    std::stable_sort(files[index].entries.begin(), files[index].entries.end(),
-                     [](const HeaderEntry& a, const HeaderEntry& b) { return size_of(a.dtype) > size_of(b.dtype); });
+    std::sort(files[index].entries.begin(), files[index].entries.end(), [](const HeaderEntry& a, const HeaderEntry& b) {
+      return std::pair(-size_of(a.dtype), std::string_view(a.name)) <
+             std::pair(-size_of(b.dtype), std::string_view(b.name));
+    });
   }
   return files;
 }
