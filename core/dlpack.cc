@@ -56,7 +56,7 @@ absl::StatusOr<Tensor> view_of(const DLTensor& source, std::shared_ptr<void> own
 struct Export {
   Tensor tensor;
   Shape shape, strides;  // The receiver gets pointers that are not const.
-  DLManagedTensor managed = {};
+  DLManagedTensor managed;
 };
 
 }  // namespace
@@ -77,7 +77,10 @@ absl::StatusOr<DLManagedTensor*> to_dlpack(const Tensor& tensor) {
   }
   const auto* const type = std::find_if(std::begin(kTypeCodes), std::end(kTypeCodes),
                                         [&](const auto& entry) { return entry.first == tensor.dtype(); });
-  auto* const kept = new Export{tensor, tensor.shape(), tensor.strides()};
+  auto* const kept = new Export;
+  kept->tensor = tensor;
+  kept->shape = tensor.shape();
+  kept->strides = tensor.strides();
   kept->managed.dl_tensor = {.data = tensor.numel() == 0 ? nullptr : tensor.data(),
                              .device = {tensor.device().is_cuda() ? kDLCUDA : kDLCPU, tensor.device().index()},
                              .ndim = static_cast<int>(kept->shape.size()),

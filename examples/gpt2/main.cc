@@ -110,7 +110,7 @@ absl::Status run(const World& world, int argc, char** argv, std::ostream& out) {
     }
     out.flush();
   }));
-  out << std::endl;
+  out << '\n' << std::flush;
   return report(mesh, model, progress);
 }
 

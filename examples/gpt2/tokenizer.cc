@@ -64,6 +64,7 @@ absl::StatusOr<std::vector<int>> Tokenizer::encode(std::string_view text) const 
   std::vector<int> tokens;
   for (;;) {
     const std::string_view passage = text.substr(0, text.find(kEndOfText));
+    // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the length is passed.
     const icu::LocalUTextPointer utf8(utext_openUTF8(nullptr, passage.data(), std::ssize(passage), &error));
     for (words.reset(utf8.getAlias()); words.find(error);) {
       encode_word(passage.substr(words.start(error), words.end(error) - words.start(error)), tokens);

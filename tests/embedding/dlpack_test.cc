@@ -23,7 +23,7 @@ struct Foreign {
 
   Ints values = iota(12);
   int64_t shape[2] = {2, 3};
-  DLManagedTensor managed = {};
+  DLManagedTensor managed;
   int deletions = 0;
 };
 

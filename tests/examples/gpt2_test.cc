@@ -19,7 +19,7 @@ using Tokens = std::vector<int>;
 using Vector = std::vector<double>;
 
 // Tokens 0 to 255 are the bytes. The merges' results follow in order, and then the end of text.
-const std::vector<std::string> kMerges = {"b c", "a b", "a a", "Ġ a", "aa aa", "' s", "Ġ Ġ", "Ã ©", "a Ã", "a 1"};
+constexpr const char* kMerges[] = {"b c", "a b", "a a", "Ġ a", "aa aa", "' s", "Ġ Ġ", "Ã ©", "a Ã", "a 1"};
 enum : int { kBc = 256, kAb, kAa, kSpaceA, kAaaa, kApostropheS, kTwoSpaces, kEAcute, kEndOfText = 266 };
 constexpr int kLayers = 3, kHeads = 12, kHeadSize = 2, kWidth = kHeads * kHeadSize, kMlpWidth = 38, kPositions = 40;
 
@@ -30,7 +30,7 @@ std::string vocabulary_json() {
     absl::StrAppend(&json, "\"\\u", absl::Hex(letter, absl::kZeroPad4), "\":", byte, ",");
   }
   int token = 256;
-  for (const std::string& merge : kMerges)
+  for (const char* merge : kMerges)
     absl::StrAppend(&json, "\"", absl::StrReplaceAll(merge, {{" ", ""}}), "\":", token++, ",");
   return absl::StrCat(json, "\"<|endoftext|>\":", token, "}");
 }
