@@ -1,6 +1,7 @@
 #include "meshcomm/collectives/chain_audit.h"
 
 #include "absl/time/clock.h"
+#include "meshcomm/backends/nccl/supervisor.h"
 #include "meshcomm/collectives/channel.h"
 #include "meshcomm/collectives/control_messages.h"
 #include "meshcomm/core/cuda/backoff.h"
@@ -133,7 +134,7 @@ bool ChainAudit::ask(const Marks& marks, Goal goal) {
 absl::Status ChainAudit::confirm(const Marks& marks, Goal goal, absl::Duration timeout) {
   for (cuda::Backoff backoff; !channel_.health().failed() && !ask(marks, goal); backoff.pause()) {
     if (backoff.waited() > timeout) return report_timeout(marks, goal, timeout);
-    note_wait(marks, goal, backoff.waited(), timeout);
+    if (backoff.waited() > nccl::kLongWait) note_wait(marks, goal, backoff.waited(), timeout);
   }
   return channel_.health().status();
 }
@@ -263,6 +264,15 @@ absl::Status ChainAudit::report_timeout(const Marks& marks, Goal goal, absl::Dur
 std::string ChainAudit::describe(Mark mark) {
   const std::scoped_lock lock(mutex_);
   return describe_with_group(nearest(tracks_.at(mark.track), mark.number).record, channel_.roster());
+}
+
+std::string ChainAudit::activity() {
+  const uint64_t finished = progress_().launches_finished;
+  const Marks marks = oldest_unfinished();
+  std::unique_lock lock(mutex_);
+  if (marks.empty() || nearest(tracks_.at(marks[0].track), marks[0].number).launch <= finished) return "";
+  lock.unlock();
+  return describe(marks[0]);
 }
 
 GroupHealth& ChainAudit::blame(Mark mark) {

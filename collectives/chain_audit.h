@@ -53,9 +53,12 @@ class ChainAudit {
   void patrol(bool thorough);
   // Tells the group's health whom the oldest unfinished launch is waiting for.
   void note_wait(absl::Duration waited, absl::Duration timeout);
+  // Notes a wait for `marks`, and returns the one at fault with the peers that it waits for.
+  std::pair<Mark, std::vector<GroupRank>> note_wait(const Marks& marks, Goal goal, absl::Duration waited,
+                                                    absl::Duration timeout);
   absl::Status report_timeout(const Marks& marks, Goal goal, absl::Duration timeout);
   Marks oldest_unfinished();
-  std::string describe(Mark mark);  // As GroupHealth::current_call does.
+  std::string activity();  // The oldest unfinished call, which may not be launched yet; empty if there is none.
 
   void retire() { is_retired_ = true; }  // No further call will come.
   std::string answer(GroupRank asker, const std::string& bytes);
@@ -88,9 +91,7 @@ class ChainAudit {
   void put_question(Mark mark, Goal goal, absl::Span<const GroupRank> peers);
   void weigh_answer(Mark mark, Goal goal, GroupRank peer, const Answer& answer);
   void weigh_absence(Mark mark, GroupRank peer);
-  // Notes a wait for `marks`, and returns the one at fault with the peers that it waits for.
-  std::pair<Mark, std::vector<GroupRank>> note_wait(const Marks& marks, Goal goal, absl::Duration waited,
-                                                    absl::Duration timeout);
+  std::string describe(Mark mark);  // As GroupHealth::current_call does.
   GroupHealth& blame(Mark mark);
 
   Channel& channel_;

@@ -216,8 +216,7 @@ absl::Status Channel::check(absl::Span<const OpView> ops, const CallOptions& opt
   if (spans_hosts_ && batch.has_tensors() && !source.is_metadata && !gloo::is_available()) {
     return absl::FailedPreconditionError(
         "the members are on several hosts, and CPU tensors go between hosts through Gloo, which this meshcomm was "
-        "built "
-        "without. Install it (libgloo-dev) and build again.");
+        "built without. Install it (libgloo-dev) and build again.");
   }
   return absl::OkStatus();
 }

@@ -19,6 +19,8 @@ using Goal = ChainAudit::Goal;
 
 // CUDA tells of a graph's end some time after it is destroyed.
 constexpr absl::Duration kGraphReleaseTime = absl::Seconds(2);
+// How far the news of a death may lag behind NCCL's error about it.
+constexpr absl::Duration kNewsTime = absl::Milliseconds(500);
 
 // A batch that is on a stream.
 struct Queued {
@@ -61,9 +63,9 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
   std::string answer(GroupRank asker, const std::string& question) override { return audit_.answer(asker, question); }
 
   std::string activity() override {
-    if (!nccl_ || health_.failed() || nccl_->launches_finished() == nccl_->launches_issued()) return "";
-    const ChainAudit::Marks marks = audit_.oldest_unfinished();
-    return marks.empty() ? "" : audit_.describe(marks[0]);
+    if (!nccl_ || health_.failed()) return "";
+    std::string call = audit_.activity();
+    return call.empty() && waiting_threads_ > 0 ? health_.current_call() : call;
   }
 
   ncclComm* handle() override { return nccl_ ? nccl_->handle() : nullptr; }
@@ -207,6 +209,16 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
                          : audit_.report_timeout(marks, Goal::agreed, timeout);
   }
 
+  // A death can also show as a system error, but most of those are this rank's own.
+  void look_for_culprit(const absl::Status& error) override {
+    const absl::Duration patience = absl::IsUnavailable(error) ? kNewsTime : kNewsTime / 5;
+    for (cuda::Backoff backoff; !health_.failed() && backoff.waited() < patience; backoff.pause()) patrol(true);
+    // Its connections can break for a member that the stuck call does not need.
+    for (const GroupRank peer : peers()) {
+      if (!health_.failed() && health_.has_left(peer)) health_.report_lost(peer).IgnoreError();
+    }
+  }
+
   void note_wait(absl::Duration waited, absl::Duration timeout) override { audit_.note_wait(waited, timeout); }
 
   void patrol(bool is_stalled) override {
@@ -231,6 +243,7 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
   cuda::Gpu& gpu_;
   ChainAudit audit_;
   std::atomic<bool> is_capturing_ = false;      // A call is logged before the backend counts its graph.
+  std::atomic<int> waiting_threads_ = 0;        // In Work::wait, which needs the peers' word after the GPU is done.
   cuda::StreamOrder order_;                     // A group's calls run in issue order, packing included.
   std::shared_ptr<CUstream_st> stream_;         // For start(); made by the first.
   std::optional<nccl::NcclCommunicator> nccl_;  // A group of one has none.
@@ -245,16 +258,19 @@ class CudaWork final : public WorkState {
         path_(path),
         queued_(std::move(queued)) {}
 
-  bool done() override { return queued_.is_captured || poll().has_value(); }
+  bool done() override { return queued_.is_captured || world_->context().fork.in_child() || poll().has_value(); }
 
   absl::Status wait() override {
+    if (world_->context().fork.in_child()) return forked_child_error("wait for work in");
     if (queued_.is_captured) {
       return absl::FailedPreconditionError(
           "this work was captured in a CUDA graph, so it runs only when that is launched. Use wait_on(stream).");
     }
-    for (cuda::Backoff backoff;; backoff.pause()) {
-      if (const std::optional<absl::Status> result = poll()) return channel_->show(*result);
-    }
+    ++path_.waiting_threads_;
+    std::optional<absl::Status> result = poll();
+    for (cuda::Backoff backoff; !result; result = poll()) backoff.pause();
+    --path_.waiting_threads_;
+    return channel_->show(*result);
   }
 
   absl::Status wait_on(Stream stream) override {
@@ -271,11 +287,17 @@ class CudaWork final : public WorkState {
     const cuda::DeviceScope scope(path_.gpu_);
     const absl::StatusOr<bool> has_passed = queued_.event->query();
     if (!has_passed.ok()) path_.report_error(has_passed.status()).IgnoreError();
+    const absl::Time asked = absl::Now();
     const bool is_confirmed = has_passed.value_or(false) && path_.audit_.ask(queued_.marks, Goal::sound);
     // Until the GPU has passed work that involves peers, the deadline is the watchdog's.
     if (!is_confirmed && (has_passed.value_or(false) || queued_.marks.empty())) {
-      deadline_ = std::min(deadline_, absl::Now() + queued_.timeout);
-      if (absl::Now() > deadline_) report_timeout();
+      unconfirmed_since_ = std::min(unconfirmed_since_, asked);
+      const absl::Duration waited = absl::Now() - unconfirmed_since_;
+      if (waited > queued_.timeout) {
+        report_timeout();
+      } else if (waited > nccl::kLongWait && !queued_.marks.empty()) {
+        path_.audit_.note_wait(queued_.marks, Goal::sound, waited, queued_.timeout);
+      }
     }
     // Read last: a group fails before an abort lets its streams go on.
     const absl::Status status = path_.health_.status();
@@ -295,8 +317,8 @@ class CudaWork final : public WorkState {
   const Queued queued_;
 
   std::mutex mutex_;
-  absl::Time deadline_ = absl::InfiniteFuture();  // Guarded by mutex_.
-  std::optional<absl::Status> result_;            // Guarded by mutex_.
+  absl::Time unconfirmed_since_ = absl::InfiniteFuture();  // Guarded by mutex_.
+  std::optional<absl::Status> result_;                     // Guarded by mutex_.
 };
 
 absl::Status NcclPath::queue(Batch& batch, const CallOptions& options, Work* started) {

@@ -107,7 +107,8 @@ absl::StatusOr<std::shared_ptr<Channel>> WorldState::new_channel(std::vector<Glo
 }
 
 void WorldState::keep_failure(Channel& channel) {
-  if (channel.health().failed()) failures_.push_back({channel.health().status(), channel.health().seen()});
+  if (channel.health().failed())
+    failures_.push_back({channel.id(), channel.health().status(), channel.health().seen()});
 }
 
 void WorldState::drop(Channel* channel) {
@@ -260,6 +261,10 @@ std::string WorldState::on_question(GlobalRank from, const std::string& bytes) {
   if (question.subject == Subject::group_status) {
     if (found != channels_.end() && found->second->health().failed())
       return encode_status(found->second->health().status());
+    // The asker may not yet have had the notice that made this rank drop the group.
+    for (const Failure& failure : failures_) {
+      if (failure.channel == question.channel) return encode_status(failure.cause);
+    }
     // A rank that leaves a sound group after a failure in another is not the culprit.
     if (!context_.first_cause.is_set()) return "";
     return encode_status(

@@ -37,6 +37,7 @@ class WorldState : public std::enable_shared_from_this<WorldState> {
 
  private:
   struct Failure {
+    uint64_t channel;
     absl::Status cause;
     std::shared_ptr<std::atomic<bool>> seen;
   };

@@ -22,11 +22,13 @@ void HostWork::finish(absl::Status result) {
 }
 
 bool HostWork::done() {
+  if (fork_.in_child()) return true;
   const std::scoped_lock lock(mutex_);
   return result_.has_value();
 }
 
 absl::Status HostWork::wait() {
+  if (fork_.in_child()) return absl::FailedPreconditionError("a forked child cannot wait for its parent's work.");
   std::unique_lock lock(mutex_);
   finished_.wait(lock, [this] { return result_.has_value(); });
   if (failure_seen_ && !result_->ok()) *failure_seen_ = true;

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <optional>
 
+#include "meshcomm/core/forks.h"
 #include "meshcomm/core/work.h"
 
 namespace meshcomm::internal {
@@ -31,6 +32,7 @@ class HostWork final : public WorkState {
 
  private:
   const std::shared_ptr<std::atomic<bool>> failure_seen_;
+  const ForkCheck fork_;  // A child does not have the thread that would finish it.
   std::mutex mutex_;
   std::condition_variable finished_;
   std::optional<absl::Status> result_;  // Guarded by mutex_.

@@ -11,7 +11,6 @@ using Clock = std::chrono::steady_clock;
 
 // Callers never wake the watchdog, which would cost each call a system call.
 constexpr std::chrono::milliseconds kBusyTick(2), kIdleTick(20), kPatrolInterval(100);
-constexpr absl::Duration kLongWait = absl::Milliseconds(100);
 // Time for an abort to stop a launch that NCCL is still making. NCCL gives no sign of that.
 constexpr std::chrono::milliseconds kLaunchStopTime(500);
 // CUDA's queue holds about a thousand entries, and a call makes several: its kernels, event records and waits.
@@ -126,6 +125,9 @@ absl::Status LaunchQueue::Turn::count_graph(cudaGraph_t graph) {
 }
 
 absl::Status LaunchQueue::Turn::give_up(const absl::Status& error) {
+  lock_.unlock();
+  client_.supervisor.look_for_culprit(error);
+  lock_.lock();
   absl::Status cause = client_.supervisor.report_error(error);
   queue_.abort_if_needed();
   return cause;
@@ -156,12 +158,16 @@ void LaunchQueue::patrol(std::unique_lock<std::mutex>& lock) {
   const std::scoped_lock patrol_lock(patrol_mutex_);
   lock.lock();
   note_finished_launches();
-  poll_async_errors();
+  const std::vector<std::pair<Client*, absl::Status>> errors = poll_async_errors();
   const std::vector<Client*> clients = clients_;
   const Launch oldest = oldest_since_ ? in_flight_.front() : Launch();
   const absl::Duration waited = oldest_since_ ? absl::FromChrono(Clock::now() - *oldest_since_) : absl::ZeroDuration();
   lock.unlock();
 
+  for (const auto& [client, error] : errors) {
+    client->supervisor.look_for_culprit(error);
+    client->supervisor.report_error(error).IgnoreError();
+  }
   for (Client* const client : clients) {
     const bool has_not_moved = std::exchange(client->finished_at_last_patrol, client->finished) == client->finished;
     const bool is_busy = client->is_busy();
@@ -199,15 +205,17 @@ void LaunchQueue::note_finished_launches() {
 }
 
 // An idle communicator is not asked: a peer that has left in good order may well have closed its sockets.
-void LaunchQueue::poll_async_errors() {
+std::vector<std::pair<LaunchQueue::Client*, absl::Status>> LaunchQueue::poll_async_errors() {
+  std::vector<std::pair<Client*, absl::Status>> errors;
   for (Client* const client : clients_) {
     if (!is_at_work(client) || client->is_issuing) continue;
     ncclResult_t result = ncclSuccess;
     const ncclResult_t asked = api_.comm_get_async_error(client->handle, &result);
     if (asked != ncclSuccess) result = asked;
     if (result == ncclSuccess || result == ncclInProgress) continue;
-    client->supervisor.report_error(nccl_error(api_, result, "finish its work")).IgnoreError();
+    errors.emplace_back(client, nccl_error(api_, result, "finish its work"));
   }
+  return errors;
 }
 
 void LaunchQueue::abort_if_needed() {

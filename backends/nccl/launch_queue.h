@@ -87,7 +87,7 @@ class LaunchQueue {
   void patrol(std::unique_lock<std::mutex>& lock);
   // These need the mutex.
   void note_finished_launches();
-  void poll_async_errors();
+  std::vector<std::pair<Client*, absl::Status>> poll_async_errors();
   void abort_if_needed();
   void abort_handles(std::vector<ncclComm_t> handles, bool has_graphs);
 

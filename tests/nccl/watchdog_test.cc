@@ -138,7 +138,7 @@ TEST_CASE("a death ends a first use, and a replay") {
     if (is_rank(world, 1)) raise(SIGKILL);
     if (!is_replay) group.recv(tensor, GlobalRank(1), on).IgnoreError();
     CUDA_OK(stream_synchronize(on.stream));
-    EXPECT_ERROR(group.status(), kUnavailable, remote_errors ? "" : "global rank 1 on ");
+    EXPECT_ERROR(group.status(), kUnavailable, "global rank 1 on ", " died");
   };
   require_survivors_ok(run_ranks(gpu_job(2, {.remote_errors = remote_errors}), body), 1);
 }
