@@ -11,7 +11,10 @@ add_executable(meshcomm_command
   plan.cc
   plan_report.cc
   plan_svg.cc
-  run.cc)
+  run.cc
+  trace.cc
+  trace_report.cc
+  trace_timeline.cc)
 set_target_properties(meshcomm_command PROPERTIES OUTPUT_NAME meshcomm)
 target_compile_definitions(meshcomm_command PRIVATE MESHCOMM_VERSION="${PROJECT_VERSION}")
 target_link_libraries(meshcomm_command PRIVATE meshcomm_job absl::str_format CLI11::CLI11)

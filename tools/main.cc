@@ -19,6 +19,7 @@ constexpr Subcommand kSubcommands[] = {
     {"doctor", doctor_main, "Print what a job would find here, and try a collective"},
     {"plan", plan_main, "Show how a tensor would move from one layout to another"},
     {"checkpoint", checkpoint_main, "Show, verify or merge a checkpoint"},
+    {"trace", trace_main, "Say where the ranks of a job diverged, and which was slowest"},
 };
 
 void print_usage(std::ostream& out) {

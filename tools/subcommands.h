@@ -9,5 +9,6 @@ int checkpoint_main(int argc, char** argv);
 int doctor_main(int argc, char** argv);
 int plan_main(int argc, char** argv);
 int run_main(int argc, char** argv);
+int trace_main(int argc, char** argv);
 
 }  // namespace meshcomm::internal
