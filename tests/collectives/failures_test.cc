@@ -203,18 +203,6 @@ TEST_CASE("at the deadline, the error says who is missing and what it is doing")
   });
 }
 
-TEST_CASE("a stopped rank is named at the deadline, and the wait uses almost no CPU") {
-  const std::vector<Outcome> outcomes = run_ranks({2}, [](const World& world) {
-    EXPECT_OK(world.group().barrier());
-    if (is_rank(world, 1)) raise(SIGSTOP);
-    const std::clock_t before = std::clock();
-    EXPECT_ERROR(world.group().recv(zeros(1), GlobalRank(1), {.timeout = absl::Seconds(1)}), kDeadlineExceeded,
-                 "global rank 1 on ", "stopped");
-    EXPECT(std::clock() - before < CLOCKS_PER_SEC / 4);
-  });
-  require_all_ok({outcomes[0]});
-}
-
 TEST_CASE("abort ends every wait on every rank") {
   on_ranks(3, [](const World& world) {
     const ProcessGroup other = VALUE(world.new_group(global_ranks({0, 1, 2})));

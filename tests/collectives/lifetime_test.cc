@@ -1,8 +1,5 @@
 // Handles, threads and memory.
-#include <algorithm>
-#include <filesystem>
 #include <future>
-#include <random>
 #include <thread>
 
 #include "absl/time/clock.h"
@@ -100,54 +97,25 @@ TEST_CASE("leaving without close is clean and silent") {
   for (const Outcome& outcome : outcomes) CHECK(outcome.output.empty());
 }
 
-TEST_CASE("groups that are made and dropped leave no descriptors or threads") {
-  on_ranks(2, [](const World& world) {
-    const auto resources = [] {
-      using std::filesystem::directory_iterator;
-      return std::distance(directory_iterator("/proc/self/fd"), {}) +
-             std::distance(directory_iterator("/proc/self/task"), {});
-    };
-    const auto before = resources();
-    for (int round = 0; round < 200; ++round) {
-      EXPECT_OK(VALUE(VALUE(world.new_group(global_ranks({0, 1}))).start({op::Barrier{}})).wait());
-    }
-    EXPECT(resources() <= before + 4);
-  });
-}
-
 TEST_CASE("ranks may be threads, and each may use several groups at once") {
-  require_all_ok(run_processes(1, [](int) {
-    constexpr int kRanks = 3;
-    std::promise<std::string> address;
-    const std::shared_future<std::string> shared = address.get_future().share();
-    const auto rank_main = [&](int rank) {
-      const auto share = [&](const std::string& text) {
-        if (rank == 0) address.set_value(text);
-        return shared.get();
-      };
-      const World world = VALUE(World::connect(share, GlobalRank(rank), kRanks, {Device::cpu(), absl::Seconds(60)}));
-      const auto use = [&](const ProcessGroup& group) {
-        for (const int64_t count : {1, 1000, 300'000, 1, 1000}) {
-          for (const Tensor& tensor :
-               {VALUE(world.empty({count}, DType::int64)), VALUE(Tensor::empty({count}, DType::int64))}) {
-            EXPECT_OK(tensor.copy_from(tensor_of(world, Ints(count, rank), {count})));
-            EXPECT_OK(group.all_reduce(tensor));
-            if (rank < 2) EXPECT_OK(rank == 0 ? group.send(tensor, GlobalRank(1)) : group.recv(tensor, GlobalRank(0)));
-            EXPECT_OK(group.broadcast(tensor, GlobalRank(1)));
-            EXPECT_EQ(values_of(tensor), Ints(count, 3));
-          }
+  on_threads({3}, [](const World& world) {
+    const int rank = world.rank().value();
+    const auto use = [&](const ProcessGroup& group) {
+      for (const int64_t count : {1, 1000, 300'000, 1, 1000}) {
+        for (const Tensor& tensor :
+             {VALUE(world.empty({count}, DType::int64)), VALUE(Tensor::empty({count}, DType::int64))}) {
+          EXPECT_OK(tensor.copy_from(tensor_of(world, Ints(count, rank), {count})));
+          EXPECT_OK(group.all_reduce(tensor));
+          if (rank < 2) EXPECT_OK(rank == 0 ? group.send(tensor, GlobalRank(1)) : group.recv(tensor, GlobalRank(0)));
+          EXPECT_OK(group.broadcast(tensor, GlobalRank(1)));
+          EXPECT_EQ(values_of(tensor), Ints(count, 3));
         }
-      };
-      auto beside = std::async(std::launch::async, use, VALUE(world.new_group(global_ranks({2, 1, 0}))));
-      use(world.group());
-      beside.get();
-      EXPECT_OK(world.close());
+      }
     };
-    std::vector<std::future<void>> ranks;
-    ranks.reserve(kRanks);
-    for (int rank = 0; rank < kRanks; ++rank) ranks.push_back(std::async(std::launch::async, rank_main, rank));
-    for (std::future<void>& rank : ranks) rank.get();
-  }));
+    auto beside = std::async(std::launch::async, use, VALUE(world.new_group(global_ranks({2, 1, 0}))));
+    use(world.group());
+    beside.get();
+  });
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdio>
 #include <cstring>
+#include <future>
 
 #include "absl/time/clock.h"
 #include "tests/support/hosts.h"
@@ -40,6 +41,16 @@ const Hosts* hosts_for_every_job() {
 // Two hosts each take a run of ranks, and more take them in turn.
 int host_of(int rank, int ranks, int hosts) { return hosts == 2 ? 2 * rank / ranks : rank % hosts; }
 
+// A test may move from `world`, to drop it early.
+void run_or_abort(World&& world, const std::function<void(const World&)>& body) {
+  try {
+    body(world);
+  } catch (const std::exception& error) {
+    world.abort(absl::AbortedError(std::string("a check failed: ") + error.what()));
+    throw;
+  }
+}
+
 }  // namespace
 
 std::vector<Outcome> run_ranks(const Job& job, const std::function<void(const World&)>& body) {
@@ -55,13 +66,7 @@ std::vector<Outcome> run_ranks(const Job& job, const std::function<void(const Wo
     const auto share = [&](const std::string& text) {
       return share_through(*static_cast<Noticeboard*>(page), rank, text);
     };
-    World world = VALUE(World::connect(share, GlobalRank(rank), job.size, job.options));
-    try {
-      body(world);
-    } catch (const std::exception&) {
-      world.abort(absl::AbortedError("a check failed"));
-      throw;
-    }
+    run_or_abort(VALUE(World::connect(share, GlobalRank(rank), job.size, job.options)), body);
   });
   munmap(page, sizeof(Noticeboard));
   return outcomes;
@@ -72,9 +77,32 @@ void on_ranks(const Job& job, const std::function<void(const World&)>& body) {
     std::printf("Left out a job of %d ranks.\n", job.size);
     return;
   }
+  if (std::getenv("MESHCOMM_TEST_THREADS") != nullptr && !job.before_joining) return on_threads(job, body);
   require_all_ok(run_ranks(job, [&](const World& world) {
     body(world);
     EXPECT_OK(world.close());
+  }));
+}
+
+void run_threads(int size, const WorldOptions& options, const std::function<void(const World&)>& body) {
+  Noticeboard board{};
+  std::vector<std::future<void>> ranks;
+  ranks.reserve(size);
+  for (int rank = 0; rank < size; ++rank) {
+    ranks.push_back(std::async(std::launch::async, [&, rank] {
+      const auto share = [&](const std::string& text) { return share_through(board, rank, text); };
+      run_or_abort(VALUE(World::connect(share, GlobalRank(rank), size, options)), body);
+    }));
+  }
+  for (std::future<void>& rank : ranks) rank.get();
+}
+
+void on_threads(const Job& job, const std::function<void(const World&)>& body) {
+  require_all_ok(run_processes(1, [&](int) {
+    run_threads(job.size, job.options, [&](const World& world) {
+      body(world);
+      EXPECT_OK(world.close());
+    });
   }));
 }
 

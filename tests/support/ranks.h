@@ -24,6 +24,12 @@ std::vector<Outcome> run_ranks(const Job& job, const std::function<void(const Wo
 void on_ranks(const Job& job, const std::function<void(const World&)>& body);
 inline void on_ranks(int size, const std::function<void(const World&)>& body) { on_ranks(Job{size}, body); }
 
+// Like on_ranks, with the ranks as threads of one forked process, where ThreadSanitizer sees them all. With
+// MESHCOMM_TEST_THREADS set, on_ranks does this for every job that has no `before_joining`.
+void on_threads(const Job& job, const std::function<void(const World&)>& body);
+// Calls `body` on `size` threads of this process, each with a new world that is made with `options`.
+void run_threads(int size, const WorldOptions& options, const std::function<void(const World&)>& body);
+
 std::vector<GlobalRank> global_ranks(const std::vector<int>& values);
 
 }  // namespace meshcomm::test
