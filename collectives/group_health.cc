@@ -9,12 +9,15 @@
 #include "absl/time/clock.h"
 #include "meshcomm/collectives/control_messages.h"
 #include "meshcomm/collectives/trace_writer.h"
+#include "meshcomm/core/cuda/backoff.h"
 #include "meshcomm/core/errors.h"
 
 namespace meshcomm::internal {
 namespace {
 
 constexpr char kStillThere[] = " left without making this call: it dropped the group or closed its world.";
+
+constexpr absl::Duration kNoticeTime = absl::Milliseconds(250);
 
 absl::Time answer_deadline() { return absl::Now() + kAnswerTime; }
 
@@ -77,6 +80,10 @@ absl::Status GroupHealth::report_lost(GroupRank peer) {
       world_.control->ask({member}, ControlMessage{Subject::group_status, channel_}.encode(), answer_deadline())[0];
   if (answer.ok() && !decode_status(*answer).ok()) return fail(decode_status(*answer));
   absl::Status departure = world_.control->peer_status(member);
+  // If it left because this very group failed, the notice of that is on its way from the member that found it.
+  if (absl::StrContains(departure.message(), roster_.describe())) {
+    for (cuda::Backoff backoff; !failed() && backoff.waited() < kNoticeTime;) backoff.pause();
+  }
   if (departure.ok()) departure = absl::UnavailableError(name(peer) + kStillThere);
   return fail(with_context(departure, call));
 }
