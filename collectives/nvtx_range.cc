@@ -19,9 +19,9 @@ nvtxDomainHandle_t domain() {
 bool NvtxRange::is_wanted() { return read_variable("NVTX_INJECTION64_PATH").has_value(); }
 
 NvtxRange::NvtxRange(absl::Span<const CallRecord> batch, const Roster& roster) {
-  const std::string name = absl::StrCat(batch.empty() ? "an empty batch" : describe(batch[0], roster),
-                                        batch.size() > 1 ? absl::StrCat(" and ", batch.size() - 1, " more") : "",
-                                        " on ", roster.describe());
+  const std::string name =
+      absl::StrCat(batch.empty() ? "an empty batch" : describe(batch[0], roster),
+                   batch.size() > 1 ? absl::StrCat(" and ", batch.size() - 1, " more") : "", " on ", roster.describe());
   nvtxEventAttributes_t attributes{};
   attributes.version = NVTX_VERSION;
   attributes.size = NVTX_EVENT_ATTRIB_STRUCT_SIZE;

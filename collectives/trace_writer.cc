@@ -79,7 +79,8 @@ void TraceWriter::alert_all_ranks() {
   if (has_alerted_.exchange(true)) return;
   ControlPlane& control = *world_.control;
   for (int rank = 0; rank < std::ssize(control.members()); ++rank) {
-    if (GlobalRank(rank) != control.rank()) control.notify(GlobalRank(rank), ControlMessage{Subject::write_trace}.encode());
+    if (GlobalRank(rank) != control.rank())
+      control.notify(GlobalRank(rank), ControlMessage{Subject::write_trace}.encode());
   }
 }
 

@@ -51,7 +51,8 @@ class WaitGraph {
     std::string line = answer->calls.empty()
                            ? name + ", which is not in any call"
                            : absl::StrCat(name, ", which is in ", absl::StrJoin(answer->calls, " and in "));
-    if (answer->needs.empty() && !answer->failure.empty()) absl::StrAppend(&line, ", after a failure: ", answer->failure);
+    if (answer->needs.empty() && !answer->failure.empty())
+      absl::StrAppend(&line, ", after a failure: ", answer->failure);
     return line;
   }
 
