@@ -126,7 +126,7 @@ void copy_on_cpu(const BoxCopy& copy) {
 }
 
 void copy_all_on_cpu(absl::Span<const BoxCopy> copies) {
-  constexpr int64_t kStreamFromBytes = 16 << 20;
+  
   int64_t total = 0;
   for (const BoxCopy& copy : copies) {
     int64_t bytes = copy.run_bytes;
@@ -134,7 +134,7 @@ void copy_all_on_cpu(absl::Span<const BoxCopy> copies) {
     total += bytes;
   }
   for (const BoxCopy& copy : copies) {
-    if (total >= kStreamFromBytes && streams_well(copy)) {
+    if (outgrows_cache(2 * total) && streams_well(copy)) {
       stream_axes(copy.to, copy.from, copy.run_bytes, copy.axes);
     } else {
       copy_on_cpu(copy);

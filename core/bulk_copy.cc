@@ -1,6 +1,7 @@
 #include "meshcomm/core/bulk_copy.h"
 
 #include <hwy/cache_control.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -32,7 +33,10 @@ void stream(std::byte* to, const std::byte* from, int64_t bytes) {
 void short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis rows) {
   const hn::CappedTag<uint8_t, kShortestRowBytes / 2> d;
   const auto vector = static_cast<int64_t>(hn::Lanes(d));
+  // The processor's own prefetcher does not follow rows at an odd stride.
+  const int64_t ahead = (1 + 2048 / row_bytes) * rows.from_stride;
   const auto copy_two = [&](int64_t at) HWY_ATTR {
+  __builtin_prefetch(from + at + ahead + 2 * vector - 1);
     const auto* const source = reinterpret_cast<const uint8_t*>(from + at);
     const auto first = hn::LoadU(d, source);
     const auto second = hn::LoadU(d, source + vector);
@@ -41,7 +45,8 @@ void short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const C
   };
   for (int64_t row = 0; row < rows.length; ++row, to += rows.to_stride, from += rows.from_stride) {
     // The ends overlap the middle, whose stores are aligned.
-    copy_two(0);
+    __builtin_prefetch(from + ahead);
+copy_two(0);
     const int64_t last = row_bytes - 2 * vector;
     int64_t at = 2 * vector - static_cast<int64_t>(reinterpret_cast<uintptr_t>(to) % vector);
     for (; at < last; at += 2 * vector) copy_two(at);
@@ -60,6 +65,13 @@ HWY_EXPORT(short_rows);
 
 void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes) {
   HWY_DYNAMIC_DISPATCH(stream)(to, from, bytes);
+}
+
+bool outgrows_cache(int64_t bytes) {
+  // A core seldom reaches more than this, whatever the socket reports in all. Other work takes half of it.
+  constexpr int64_t kUsualReach = 32 << 20;
+  static const int64_t reported = sysconf(_SC_LEVEL3_CACHE_SIZE);
+  return bytes >= (reported > 0 ? std::min(reported, kUsualReach) : kUsualReach) / 2;
 }
 
 void copy_short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis& rows) {

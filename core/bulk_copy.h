@@ -10,6 +10,9 @@ namespace meshcomm::internal {
 // before any later store when this returns.
 void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes);
 
+// Whether work that reads and writes `bytes` in all would only flush the last-level cache by writing through it.
+bool outgrows_cache(int64_t bytes);
+
 // A repetition of a copy. Strides are in bytes.
 struct CopyAxis {
   int64_t length, to_stride, from_stride;

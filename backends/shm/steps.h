@@ -41,6 +41,10 @@ class Steps {
     for (int64_t at = 0; at < bytes; at += kLine) __builtin_prefetch(own_slot(step).aligned + at, 1);
   }
 
+  // The same for its stamp, once the peers have answered and so are about to return to their callers. Any sooner, and
+  // a quick one would take the line back by polling it.
+  void prepare_to_publish(uint64_t step) const { __builtin_prefetch(&own_slot(step).stamp, 1); }
+
   void publish(uint64_t step) {
     own_slot(step).stamp.store(fingerprint_ + step, std::memory_order_release);
     last_call_sent_ = endpoint_.collectives_entered();
@@ -82,7 +86,8 @@ class Steps {
     *reinterpret_cast<T*>(own_slot(step).payload(sizeof(T))) = mine;
     publish(step);
     MESHCOMM_RETURN_IF_ERROR(await_all(step));
-    for (int member = 0; member < endpoint_.size(); ++member) {
+prepare_to_publish(step + 1);
+for (int member = 0; member < endpoint_.size(); ++member) {
       if (member != endpoint_.rank()) read(member, *reinterpret_cast<const T*>(slot(member, step).payload(sizeof(T))));
     }
     consume_below(step + 1);

@@ -32,7 +32,4 @@ constexpr int64_t chunk_bytes(int64_t bytes, int chunks = kUsualChunks) {
                     kSlotBytes);
 }
 
-// Whether a call whose buffers come to `bytes` over all members would only flush the cache by writing through it.
-bool outgrows_cache(int64_t bytes);
-
 }  // namespace meshcomm::internal::shm

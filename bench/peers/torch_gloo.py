@@ -36,9 +36,9 @@ def time_collective(operation: str, size: int) -> None:
     whole, other = torch.zeros(piece.numel() * ranks), torch.zeros(piece.numel() * ranks)
     calls: dict[str, Callable[[int], object]] = {
         "broadcast": lambda index: dist.broadcast(whole, index % ranks),
-        "all_gather": lambda _: dist.all_gather_into_tensor(whole, piece),
+        "all_gather": lambda _: dist.all_gather_single(whole, piece),
         "all_reduce": lambda _: dist.all_reduce(whole),
-        "reduce_scatter": lambda _: dist.reduce_scatter_tensor(piece, whole),
+        "reduce_scatter": lambda _: dist.reduce_scatter_single(piece, whole),
         "all_to_all": lambda _: dist.all_to_all_single(other, whole),
     }
     report(operation, whole.nbytes, calls[operation])

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "meshcomm/backends/shm/tuning.h"
+#include "meshcomm/core/bulk_copy.h"
 #include "tests/collectives/op_model.h"
 #include "tests/support/catch.h"
 #include "tests/support/ranks.h"
@@ -45,7 +46,7 @@ TEST_CASE("every operation is right when it goes round the slots more than once"
 TEST_CASE("every operation is right when it outgrows the cache", "[cpu]") {
   on_ranks(2, [](const World& world) {
     const int64_t rows = (16 << 20) / 12 + 1;
-    EXPECT(shm::outgrows_cache(2 * rows * 12));
+    EXPECT(internal::outgrows_cache(2 * rows * 12));
     for (const OpKind kind : kDataOps) {
       for (const Memory memory : {Memory::plain, Memory::world}) {
         check_trial(world, world.group(), {.kind = kind, .rows = rows, .columns = 3, .memory = memory});
