@@ -126,7 +126,6 @@ void copy_on_cpu(const BoxCopy& copy) {
 }
 
 void copy_all_on_cpu(absl::Span<const BoxCopy> copies) {
-  
   int64_t total = 0;
   for (const BoxCopy& copy : copies) {
     int64_t bytes = copy.run_bytes;

@@ -36,7 +36,7 @@ void short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const C
   // The processor's own prefetcher does not follow rows at an odd stride.
   const int64_t ahead = (1 + 2048 / row_bytes) * rows.from_stride;
   const auto copy_two = [&](int64_t at) HWY_ATTR {
-  __builtin_prefetch(from + at + ahead + 2 * vector - 1);
+    __builtin_prefetch(from + at + ahead + 2 * vector - 1);
     const auto* const source = reinterpret_cast<const uint8_t*>(from + at);
     const auto first = hn::LoadU(d, source);
     const auto second = hn::LoadU(d, source + vector);
@@ -46,7 +46,7 @@ void short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const C
   for (int64_t row = 0; row < rows.length; ++row, to += rows.to_stride, from += rows.from_stride) {
     // The ends overlap the middle, whose stores are aligned.
     __builtin_prefetch(from + ahead);
-copy_two(0);
+    copy_two(0);
     const int64_t last = row_bytes - 2 * vector;
     int64_t at = 2 * vector - static_cast<int64_t>(reinterpret_cast<uintptr_t>(to) % vector);
     for (; at < last; at += 2 * vector) copy_two(at);

@@ -82,7 +82,7 @@ class InlineCollectives {
       }
     }
     if (kFromRoot ? rank != root : senders > 0) steps_.prepare_to_publish(step + 1);
-if (is_reduction(kKind) && senders > 0) mover_.reduce(op, inputs_, {&op.out, 1}, bytes);
+    if (is_reduction(kKind) && senders > 0) mover_.reduce(op, inputs_, {&op.out, 1}, bytes);
     steps_.consume_below(step + 1);
     return absl::OkStatus();
   }

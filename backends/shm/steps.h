@@ -86,8 +86,8 @@ class Steps {
     *reinterpret_cast<T*>(own_slot(step).payload(sizeof(T))) = mine;
     publish(step);
     MESHCOMM_RETURN_IF_ERROR(await_all(step));
-prepare_to_publish(step + 1);
-for (int member = 0; member < endpoint_.size(); ++member) {
+    prepare_to_publish(step + 1);
+    for (int member = 0; member < endpoint_.size(); ++member) {
       if (member != endpoint_.rank()) read(member, *reinterpret_cast<const T*>(slot(member, step).payload(sizeof(T))));
     }
     consume_below(step + 1);
