@@ -60,7 +60,8 @@ absl::StatusOr<LocalPart> local_part(const Pieces& whole) {
 absl::StatusOr<LocalPart> local_part(const DTensor& tensor) {
   if (DTensorState::of(tensor) == nullptr) return empty_handle_error("DTensor");
   const std::optional<std::vector<int>> coordinate = tensor.mesh().coordinate();
-  if (!coordinate) return LocalPart{describe_part(tensor.dtype(), tensor.shape(), {})};
+  if (!coordinate)
+    return LocalPart{to_string(tensor.dtype()) + to_string(tensor.shape()) + " on a mesh of other ranks"};
   const Layout& layout = tensor.layout();
   LocalPart part{describe_part(tensor.dtype(), tensor.shape(), {layout.boxes(tensor.mesh().world().rank())}),
                  {DTensorState::of(tensor)->local}};

@@ -123,6 +123,10 @@ TEST_CASE("broadcast_state names what is wrong on every rank, and changes nothin
     EXPECT_ERROR(broadcast(2, {{"w", meta_of({5})}}), kFailedPrecondition, "global rank 2", "\"w\" is int64[5]",
                  "int64[6] at the root");
     EXPECT_ERROR(broadcast(1, {{"w", meta_of({6}, DType::float32)}}), kFailedPrecondition, "\"w\" is float32[6]");
+    const DeviceMesh two = VALUE(DeviceMesh::create(world, {{"tp", 2}}, global_ranks({0, 1})));
+    StateDict empty_or_absent = {{"e", VALUE(DTensor::empty(two, {Shard{0}}, {0}, DType::int64))}};
+    EXPECT_ERROR(broadcast_state(world.group(), empty_or_absent, GroupRank(0)), kFailedPrecondition, "global rank 2",
+                 "mesh of other ranks");
     EXPECT_ERROR(broadcast(1, {}), kFailedPrecondition, "global rank 1", "\"w\" is absent");
     EXPECT_ERROR(broadcast(2, {{"w", values}, {"x", values}}), kFailedPrecondition, "\"x\"", "absent at the root");
     EXPECT_ERROR(broadcast(1, {{"w", Tensor()}}), kInvalidArgument, "\"w\"", "default-constructed");
