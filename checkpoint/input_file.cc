@@ -95,6 +95,8 @@ absl::Status file_error(const char* action, const std::filesystem::path& path, i
     code = absl::StatusCode::kResourceExhausted;
   } else if (error == EEXIST || error == ENOTEMPTY) {
     code = absl::StatusCode::kAlreadyExists;
+  } else if (error == ESTALE || error == ETIMEDOUT || error == ENOTCONN || error == EHOSTDOWN) {
+    code = absl::StatusCode::kUnavailable;  // A network file system, for a while.
   }
   return {code,
           absl::StrCat("could not ", action, " ", path.string(), ": ", std::generic_category().message(error), ".")};

@@ -3,8 +3,10 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
+#include <functional>
 
 #include "absl/strings/str_cat.h"
 #include "meshcomm/checkpoint/manifest.h"
@@ -46,8 +48,16 @@ bool is_locked(const fs::path& path) {
   return file.valid() && fcntl(file.get(), F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
 }
 
+bool is_lock_name(const std::string& name) {
+  const size_t digits = hex_checksum(0).size();
+  return name.find_first_not_of("0123456789abcdef") == digits && name.substr(digits) == kLockSuffix;
+}
+
+// The lock goes last, since it is what marks the rest as ours to remove.
 absl::Status remove_files_and_directory(const fs::path& directory) {
-  MESHCOMM_ASSIGN_OR_RETURN(const auto names, list_directory(directory));
+  MESHCOMM_ASSIGN_OR_RETURN(const auto listed, list_directory(directory));
+  std::vector<std::string> names(listed.begin(), listed.end());
+  std::partition(names.begin(), names.end(), std::not_fn(is_lock_name));
   for (const std::string& name : names) {
     if (unlink((directory / name).c_str()) != 0) return file_error("remove", directory / name, errno);
   }
@@ -128,9 +138,10 @@ absl::Status PartialDirectory::remove_abandoned() const {
       absl::StrCat(path_.string(), " is in the way, and is not what an unfinished save leaves. Move or remove it."));
   if (!fs::is_directory(status)) return foreign;
   MESHCOMM_ASSIGN_OR_RETURN(const auto names, list_directory(path_));
+  if (!names.empty() && std::none_of(names.begin(), names.end(), is_lock_name)) return foreign;
   for (const std::string& name : names) {
     if (fs::is_directory(path_ / name, ignored)) return foreign;
-    if (!name.ends_with(kLockSuffix) || !is_locked(path_ / name)) continue;
+    if (!is_lock_name(name) || !is_locked(path_ / name)) continue;
     return absl::AlreadyExistsError(absl::StrCat("another process is now writing ", target_.string(), "."));
   }
   return remove_files_and_directory(path_);

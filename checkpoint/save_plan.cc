@@ -71,8 +71,10 @@ class Planner {
       placed.push_back({&named.first, *pattern});
       if ((*pattern)->is_shared()) shared_bytes += Extent{{}, (*pattern)->form->shape}.numel() * (*pattern)->width();
     }
-    // A member takes small tensors in runs, so that whoever loads them all reads few blocks.
-    const int64_t run_bytes = std::clamp<int64_t>(shared_bytes / std::ssize(loads_) / 8, 1, kBlockBytes);
+    // A member takes small tensors in runs, so that whoever loads them all reads few blocks. That is why runs do not
+    // go on shrinking as the group grows.
+    const int64_t run_bytes =
+        std::clamp<int64_t>(shared_bytes / std::min<int64_t>(std::ssize(loads_), 8) / 8, 1, kBlockBytes);
     for (const bool shared : {false, true}) {
       for (Placed& tensor : placed) {
         if (tensor.pattern->is_shared() == shared) tensor.tiling = assign(*tensor.pattern, run_bytes);

@@ -17,6 +17,7 @@ struct Series {
   using Key = std::tuple<int64_t, bool, fs::path>;
   std::vector<Key> latest_first;
   std::vector<absl::Status> unreadable;
+  std::vector<fs::path> closed;  // Directories that this user may not look into.
 };
 
 absl::StatusOr<Series> list_series(const fs::path& parent) {
@@ -24,8 +25,16 @@ absl::StatusOr<Series> list_series(const fs::path& parent) {
   Series series;
   for (const std::string& name : names) {
     const fs::path manifest = parent / name / kManifestName;
-    std::error_code ignored;
-    if (name.ends_with(kPartialSuffix) || !fs::exists(manifest, ignored)) continue;
+    if (name.ends_with(kPartialSuffix) || name == "lost+found") continue;
+    std::error_code error, ignored;
+    if (!fs::exists(manifest, error)) {
+      if (error == std::errc::permission_denied) {
+        series.closed.push_back(parent / name);
+      } else if (error && error != std::errc::too_many_symbolic_link_levels) {
+        series.unreadable.push_back(file_error("open", manifest, error.value()));
+      }
+      continue;
+    }
     if (const absl::StatusOr<int64_t> counter = read_counter(manifest); counter.ok()) {
       series.latest_first.emplace_back(*counter, !fs::is_symlink(parent / name, ignored), manifest);
     } else {
@@ -40,6 +49,10 @@ absl::StatusOr<Series> list_series(const fs::path& parent) {
 
 absl::StatusOr<int64_t> next_counter(const fs::path& parent) {
   MESHCOMM_ASSIGN_OR_RETURN(const Series series, list_series(parent));
+  for (const absl::Status& reason : series.unreadable) {
+    // It will be back, and must not then count as later than this one.
+    if (absl::IsUnavailable(reason) || absl::IsResourceExhausted(reason)) return reason;
+  }
   return series.latest_first.empty() ? 1 : std::get<int64_t>(series.latest_first[0]) + 1;
 }
 
@@ -55,6 +68,9 @@ absl::StatusOr<Catalogue::Manifest> find_latest(const fs::path& parent, const Lo
     return absl::OkStatus();
   };
   for (const absl::Status& reason : series.unreadable) MESHCOMM_RETURN_IF_ERROR(pass_over(reason));
+  for (const fs::path& path : series.closed) {
+    log.write(LogLevel::warning, absl::StrCat("checkpoint::latest may not look into ", path.string(), "."));
+  }
   for (const Series::Key& key : series.latest_first) {
     const absl::StatusOr<Catalogue> catalogue = read_manifest(std::get<fs::path>(key));
     const absl::Status status = catalogue.ok() ? check_files_present(*catalogue) : catalogue.status();

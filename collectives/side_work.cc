@@ -75,7 +75,9 @@ absl::StatusOr<std::string> SideLink::consult(const absl::StatusOr<std::string>&
   const absl::Time deadline = absl::Now() + timeout_;
   if (!is_first_) {
     send(0, own.ok() ? mine : own);
-    return receive(0, deadline + kCollectorGrace);
+    absl::StatusOr<std::string> reply = receive(0, deadline + kCollectorGrace);
+    if (absl::IsDeadlineExceeded(reply.status())) send(0, reply);
+    return reply;
   }
   absl::Status failure = own;
   std::vector<std::string> texts = {mine.value_or("")};
@@ -83,6 +85,11 @@ absl::StatusOr<std::string> SideLink::consult(const absl::StatusOr<std::string>&
     absl::StatusOr<std::string> text = receive(member, deadline);
     failure.Update(text.status());
     texts.push_back(std::move(text).value_or(""));
+  }
+  // If this member was the slow one, the others have given up since they reported, and must not be contradicted.
+  for (int member = 1; member < std::ssize(members_) && failure.ok(); ++member) {
+    const auto later = world_.control->receive(members_[member], topic_, absl::Now(), [] { return absl::OkStatus(); });
+    if (later.ok()) failure = Decoder(later->payload).status();
   }
   Texts replies = decide(failure.ok() ? Texts(std::move(texts)) : failure);
   for (int member = 1; member < std::ssize(members_); ++member) {

@@ -105,6 +105,13 @@ absl::StatusOr<Merged> merge_checkpoint(const Catalogue& catalogue, const std::f
     merged.bytes += file.bytes;
   }
   MESHCOMM_ASSIGN_OR_RETURN(const std::filesystem::path target, resolve_target(directory));
+  for (const StoredFile& file : catalogue.files) {
+    std::error_code ignored;
+    const std::string unfinished = target.string() + kPartialSuffix;
+    if (!std::filesystem::equivalent(file.path.parent_path(), unfinished, ignored)) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat("the output would be put together in ", unfinished, ", where the input is. Choose another name."));
+  }
   MESHCOMM_ASSIGN_OR_RETURN(const auto partial, PartialDirectory::claim(target, std::random_device()()));
   CatalogueReader reader(catalogue, nullptr);
   int64_t done = 0;

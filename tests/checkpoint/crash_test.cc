@@ -47,6 +47,7 @@ TEST_CASE("a save that is killed at any step leaves the last checkpoint whole, a
   for (bool killed = true; killed; kills += killed ? 1 : 0) {
     const Context context(absl::StrCat("rank ", victim, " was killed after call ", kills));
     write_file(directory / "new.partial/shard-00007-model-00001-of-00001.safetensors", "from an earlier crash");
+    write_file(directory / "new.partial/0123456789abcdef.lock", "");
     const std::vector<Outcome> outcomes = run_ranks({2}, [&](const World& world) {
       const StateDict state = state_at(world, 2);
       if (world.rank() == GlobalRank(victim)) {
@@ -187,6 +188,23 @@ TEST_CASE("a member that never finishes writing is named at the deadline, and an
     if (!aborts) EXPECT_ERROR(work.wait(), kDeadlineExceeded, "for global rank 1");
     EXPECT(names_in(directory.path()).empty());
   }));
+}
+
+TEST_CASE("a first member whose disk outlasts the others' patience does not publish", "[cpu]") {
+  const TemporaryDirectory directory;
+  on_ranks(2, [&](const World& world) {
+    const StateDict state = state_at(world, 1);
+    const bool is_slow = world.rank() == GlobalRank(0);
+    Gate gate(directory.path());
+    if (!is_slow) gate.open();
+    const Work work = VALUE(start_save(world.group(), directory / "a", state, {}, {.timeout = absl::Seconds(2)}));
+    if (!is_slow) EXPECT_ERROR(work.wait(), kDeadlineExceeded, "for global rank 0");
+    EXPECT_OK(world.new_group(global_ranks({0, 1})));  // On the control link, so after the word that rank 1 gave up.
+    if (!is_slow) return;
+    gate.open();
+    EXPECT_ERROR(work.wait(), kDeadlineExceeded, "for global rank 0");
+    EXPECT(names_in(directory.path()).empty());
+  });
 }
 
 TEST_CASE("closing the world reports a background save whose failure nobody has seen", "[cpu]") {

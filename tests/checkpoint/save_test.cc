@@ -242,11 +242,14 @@ TEST_CASE("a save never overwrites, but takes an empty directory and what a cras
   write_file(directory / "file", "mine");
   write_file(directory / "foreign.partial/folder/notes", "mine");
   write_file(directory / "crashed.partial/shard-00009-model-00001-of-00001.safetensors", "torn");
+  write_file(directory / "crashed.partial/0123456789abcdef.lock", "");
+  write_file(directory / "download.partial/model.safetensors", "mine");
+  write_file(directory / "download.partial/model.safetensors.lock", "");
   for (const char* name : {"empty", "linked"}) fs::create_directory(directory / name);
   fs::create_directory_symlink("linked", directory / "link");
   on_ranks(2, [&](const World& world) {
     const StateDict state = {{"w", counted(world, {3})}};
-    for (const char* name : {"full", "file", "foreign"}) {
+    for (const char* name : {"full", "file", "foreign", "download"}) {
       EXPECT_ERROR(save(world.group(), directory / name, state), kAlreadyExists, name);
     }
     for (const char* name : {"empty", "crashed", "link"}) {
@@ -256,7 +259,7 @@ TEST_CASE("a save never overwrites, but takes an empty directory and what a cras
       EXPECT_ERROR(start_save(world.group(), directory / name, state), kAlreadyExists, name);
     }
   });
-  for (const char* name : {"full/notes", "file", "foreign.partial/folder/notes"})
+  for (const char* name : {"full/notes", "file", "foreign.partial/folder/notes", "download.partial/model.safetensors"})
     CHECK(read_file(directory / name) == "mine");
 }
 

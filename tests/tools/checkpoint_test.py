@@ -68,6 +68,12 @@ class CheckpointTest(unittest.TestCase):
         self.assert_says(checkpoint("merge", copy, self.scratch / "out"), 1, str(copy))
         self.assertEqual(list(self.scratch.iterdir()), [copy])
 
+    def test_merge_does_not_take_its_input_for_what_a_crash_left(self):
+        crashed = shutil.copytree(SAMPLE, self.scratch / "model.partial")
+        (crashed / "0123456789abcdef.lock").touch()
+        self.assert_says(checkpoint("merge", crashed, self.scratch / "model"), 1, "where the input is")
+        self.assert_says(checkpoint("verify", crashed), 0, "Every byte matches")
+
     def test_merge_writes_whole_tensors(self):
         self.assert_says(checkpoint("merge", SAMPLE, self.scratch / "one"), 0, "8 tensors in 1 file")
         self.assertEqual(os.listdir(self.scratch / "one"), ["model.safetensors"])
