@@ -7,3 +7,20 @@ configure_package_config_file(${CMAKE_CURRENT_LIST_DIR}/meshcomm-config.cmake.in
 write_basic_package_version_file(meshcomm-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/meshcomm-config.cmake ${PROJECT_BINARY_DIR}/meshcomm-config-version.cmake
         DESTINATION ${package_dir})
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR DEB)
+  set(CPACK_PACKAGE_CONTACT "The meshcomm project")
+  set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+  set(CPACK_DEBIAN_PACKAGE_SECTION libdevel)
+  set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+  # What meshcomm-config.cmake looks for. CUDA comes from NVIDIA, under names that vary.
+  set(CPACK_DEBIAN_PACKAGE_DEPENDS libabsl-dev)
+  if(NOT BUILD_SHARED_LIBS)
+    string(APPEND CPACK_DEBIAN_PACKAGE_DEPENDS ", libspdlog-dev, libhwy-dev")
+    if(MESHCOMM_WITH_GLOO)
+      string(APPEND CPACK_DEBIAN_PACKAGE_DEPENDS ", libgloo-dev")
+    endif()
+  endif()
+  include(CPack)
+endif()

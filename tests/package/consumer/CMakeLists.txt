@@ -1,6 +1,12 @@
 cmake_minimum_required(VERSION 3.25)
 project(consumer LANGUAGES CXX)
 
-find_package(meshcomm REQUIRED)
+if(MESHCOMM_GIT_URL)
+  include(FetchContent)
+  FetchContent_Declare(meshcomm GIT_REPOSITORY ${MESHCOMM_GIT_URL} GIT_TAG ${MESHCOMM_GIT_TAG})
+  FetchContent_MakeAvailable(meshcomm)
+else()
+  find_package(meshcomm REQUIRED)
+endif()
 add_executable(consumer consumer.cc)
 target_link_libraries(consumer PRIVATE meshcomm::meshcomm)
