@@ -30,12 +30,12 @@ bool MeetingGuest::found_its_job() const {
   return answer_ && (answer_->kind == FrameKind::seated || answer_->kind == FrameKind::failure);
 }
 
-// A guest that came by loopback takes the address by which other hosts reached rank 0. Its failure goes to the host,
+// A guest on rank 0's host takes the address by which other hosts reached rank 0. Its failure goes to the host,
 // who tells it to all.
 void MeetingGuest::answer_listen(const std::string& host_address, MemberTable& table) {
   const Endpoint near = Endpoint::near_end(host_.socket());
-  const absl::Status listening =
-      listen_for_other_hosts(near.is_loopback() ? host_address : near.address(), self_, self_.member, table);
+  const bool is_beside_host = near.is_loopback() || near.address() == Endpoint::far_end(host_.socket()).address();
+const absl::Status listening = listen_for_other_hosts(is_beside_host ? host_address : near.address(), self_, self_.member, table);
   host_.queue(
       {FrameKind::listening, Encoder().status(listening).text(self_.member.address).number(self_.member.port).take()});
 }

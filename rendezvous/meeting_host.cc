@@ -201,7 +201,7 @@ class Host {
       if (guest.rank < 0) continue;
       yet_to_listen_.insert(guest.rank);
       const Endpoint near = Endpoint::near_end(guest.frames.socket());
-      if (address.empty() || !near.is_loopback()) address = near.address();
+      if (address.empty() || (!near.is_loopback() && !is_local(table_.members[guest.rank]))) address = near.address();
     }
     const absl::Status listening = listen_for_other_hosts(address, self_, table_.members[0], table_);
     if (!listening.ok()) return fail(with_context(listening, describe_member(0, self_.member)));

@@ -70,7 +70,7 @@ absl::StatusOr<Venue> find_venue(const Launch& launch, const std::string& own_ho
   absl::StatusOr<std::vector<Endpoint>> resolved = Endpoint::resolve(launch.host, launch.port);
   // Other hosts may resolve a name differently: Debian gives a host's own name a loopback address.
   if (resolved.ok()) return Venue{*std::move(resolved), false};
-  if (names_this_host(launch.host, own_host_name)) return loopback;
+  if (names_this_host(launch.host, own_host_name)) return Venue{loopback.endpoints, false};
   return resolved.status();
 }
 
