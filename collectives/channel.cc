@@ -96,12 +96,11 @@ void Channel::end_waits() {
 
 void Channel::note_shown(const absl::Status& failure) {
   if (world_.fork.in_child()) return;
-  health_.seen()->store(true);
-  owner_.note_failed_call(failure);
+  if (!health_.seen()->exchange(true)) owner_.note_failed_call(failure);
 }
 
 void Channel::add_to(Activity& activity) {
-  const bool is_on_host = executing_.load(std::memory_order_relaxed);
+  const bool is_on_host = is_executing();
   CudaPath* const path = cuda_path();
   const std::string on_gpu = path ? path->activity() : "";
   if (is_on_host) activity.calls.push_back(health_.current_call());

@@ -57,6 +57,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
   // Adds the calls that are under way, for a rank that waits for this one.
   void add_to(Activity& activity);
+  bool is_executing() const { return executing_.load(std::memory_order_relaxed); }
   Traffic traffic();
 
   // For a group with no handles left: whether it is idle and has nothing more to learn. Never waits.

@@ -28,6 +28,7 @@ absl::StatusOr<Work> SideWork::start(const ProcessGroup& group, std::function<ab
 
 void SideWork::await(const ProcessGroup& group) {
   const Channel& channel = *GroupAccess::channel(group);
+  if (channel.world().fork.in_child()) return;  // The threads are the parent's.
   std::unique_lock lock(mutex_);
   const std::vector<Task> tasks = tasks_;
   lock.unlock();

@@ -37,7 +37,8 @@ void WaitWatch::note(const Wait& wait, std::vector<CallRecord> launch) {
   const bool knocks = wait.waited >= kFirstKnock && noted_.when - last_knock_ >= kKnockInterval;
   if (knocks) last_knock_ = noted_.when;
   const bool is_long = wait.waited >= std::min(wait.timeout / 2, kLatestWarning) && wait.waited < wait.timeout;
-  const bool warns = is_long && std::exchange(warned_of_, noted_.call) != noted_.call;
+  std::optional<uint64_t>& warned_of = noted_.operations.empty() ? warned_on_host_ : warned_on_gpu_;
+  const bool warns = is_long && std::exchange(warned_of, noted_.call) != noted_.call;
   lock.unlock();
 
   if (knocks) knock(kept);
@@ -64,7 +65,7 @@ WaitWatch::Noted WaitWatch::current() const {
   Noted noted = noted_;
   lock.unlock();
   const bool is_of_earlier_call = noted.operations.empty() && noted.call != recorder_.count();
-  if (is_of_earlier_call || Clock::now() - noted.when > kWaitLifetime) noted = {};
+  if (is_of_earlier_call || (explaining_ == 0 && Clock::now() - noted.when > kWaitLifetime)) noted = {};
   if (noted.operations.empty()) noted.operations = recorder_.latest_call();
   return noted;
 }
@@ -124,7 +125,9 @@ WaitReport WaitWatch::explain(const std::string& call, absl::Span<const GroupRan
   add_needs(noted, own);
 
   ControlPlane& control = *world_.control;
+  ++explaining_;
   WaitReport report = explain_wait(control, own, count - noted.awaited.size(), patience);
+  --explaining_;
   report.lines = absl::StrCat(call, ": ", control.describe(control.rank()), " waited ", absl::FormatDuration(waited),
                               " for", report.lines);
   return report;

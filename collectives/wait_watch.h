@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <mutex>
 #include <optional>
@@ -55,7 +56,9 @@ class WaitWatch {
   mutable std::mutex mutex_;  // Guards the fields below. Never held while asking.
   Noted noted_;
   Clock::time_point last_knock_;
-  std::optional<uint64_t> warned_of_;
+  std::optional<uint64_t> warned_on_host_, warned_on_gpu_;
+
+  mutable std::atomic<int> explaining_ = 0;  // Waiters that are asking around, and so cannot note their waits.
 };
 
 }  // namespace meshcomm::internal

@@ -171,6 +171,7 @@ absl::Status WorldState::close() {
   absl::Status unseen;
   std::call_once(closing_, [&] {
     unseen = side_work_.finish();
+    if (!unseen.ok()) context_.log.write(LogLevel::error, unseen.ToString());
     {
       const std::scoped_lock lock(mutex_);
       context_.closed = true;
@@ -188,6 +189,7 @@ absl::Status WorldState::close() {
       context_.trace->flush();
     }
     context_.control->leave(context_.first_cause.get());
+    if (context_.trace) context_.trace->flush();  // A peer may have asked for another write until now.
 
     const std::scoped_lock lock(mutex_);
     for (const auto& channel : channels) keep_failure(*channel);
@@ -227,6 +229,9 @@ void WorldState::answer_knock(GlobalRank from, uint64_t channel) {
     return context_.control->notify(
         from, ControlMessage{Subject::group_failed, channel, encode_status(stranding_->cause)}.encode());
   }
+  // A call that began before the failure may still be under way.
+  CudaPath* const path = found->second->cuda_path();
+  if (found->second->is_executing() || (path != nullptr && !path->activity().empty())) return;
   GroupHealth& health = found->second->health();
   if (health.fail(stranding_->cause) == stranding_->cause) health.seen()->store(true);
 }

@@ -35,7 +35,8 @@ bool MeetingGuest::found_its_job() const {
 void MeetingGuest::answer_listen(const std::string& host_address, MemberTable& table) {
   const Endpoint near = Endpoint::near_end(host_.socket());
   const bool is_beside_host = near.is_loopback() || near.address() == Endpoint::far_end(host_.socket()).address();
-const absl::Status listening = listen_for_other_hosts(is_beside_host ? host_address : near.address(), self_, self_.member, table);
+  const absl::Status listening =
+      listen_for_other_hosts(is_beside_host ? host_address : near.address(), self_, self_.member, table);
   host_.queue(
       {FrameKind::listening, Encoder().status(listening).text(self_.member.address).number(self_.member.port).take()});
 }

@@ -138,6 +138,7 @@ absl::Status Waiter::report_timeout(std::vector<GroupRank> awaited) {
   MESHCOMM_RETURN_IF_ERROR(call_the_roll(kPatienceWithRollCall, [](Progress) { return true; }));
   std::vector<GroupRank> absent;
   for (const GroupRank peer : others_) {
+    if (is_gone(peer)) continue;  // One that finished and left has not told everyone how far it came.
     const Network::Standing standing = network_.standing(peer);
     const bool is_silent = standing.owes_answer && standing.progress.finished <= own.finished;
     if (standing.progress.entered < own.entered || is_silent) absent.push_back(peer);

@@ -207,6 +207,31 @@ TEST_CASE("a first member whose disk outlasts the others' patience does not publ
   });
 }
 
+TEST_CASE("a background save that fails after the last handle is dropped is logged", "[cpu]") {
+  const TemporaryDirectory directory;
+  const std::vector<Outcome> outcomes = run_ranks({1}, [&](const World& world) {
+    intercept_file_calls(directory.path(),
+                         [](const FileCall& call) { return call.name == "pwrite" ? fail_with(ENOSPC) : call.make(); });
+    EXPECT_OK(start_save(world.group(), directory / "a", state_at(world, 1)));
+  });
+  require_all_ok(outcomes);
+  CHECK(outcomes[0].output.find("No space left") != std::string::npos);
+}
+
+TEST_CASE("a forked child is refused at once while its parent saves", "[cpu]") {
+  const TemporaryDirectory directory;
+  on_ranks(1, [&](const World& world) {
+    const StateDict state = state_at(world, 1);
+    Gate gate(directory.path());
+    const Work work = VALUE(start_save(world.group(), directory / "a", state));
+    const std::vector<Outcome> child = run_processes(
+        1, [&](int) { EXPECT_ERROR(latest(world.group(), directory.path()), kFailedPrecondition, "forked child"); });
+    gate.open();
+    require_all_ok(child);
+    EXPECT_OK(work.wait());
+  });
+}
+
 TEST_CASE("closing the world reports a background save whose failure nobody has seen", "[cpu]") {
   const TemporaryDirectory directory;
   require_all_ok(run_ranks({2}, [&](const World& world) {

@@ -7,7 +7,7 @@ add_custom_command(OUTPUT ${blocks}/readme.cc DEPENDS extract.py manual_test.cc 
 add_executable(readme_program ${blocks}/readme.cc)
 target_link_libraries(readme_program PRIVATE meshcomm::meshcomm)
 
-meshcomm_test(manual manual_test.cc)
+meshcomm_test(manual manual_test.cc ../rendezvous/planes.cc)
 set_source_files_properties(manual_test.cc PROPERTIES OBJECT_DEPENDS ${blocks}/readme.cc)
 target_include_directories(manual_test SYSTEM PRIVATE ${blocks})
 target_link_libraries(manual_test PRIVATE meshcomm_test_files spdlog::spdlog)

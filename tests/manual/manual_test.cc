@@ -6,6 +6,7 @@
 #include "meshcomm/core/dlpack.h"
 #include "meshcomm/meshcomm.h"
 #include "tests/checkpoint/files.h"
+#include "tests/rendezvous/planes.h"
 #include "tests/support/catch.h"
 #include "tests/support/ranks.h"
 
@@ -42,7 +43,8 @@ TEST_CASE("the README's program prints what it says") {
 }
 
 TEST_CASE("the guide's code runs") {
-  run_blocks(8, [port = free_port()](const World& outer) {
+  const HeldPort held;
+  run_blocks(8, [port = held.number()](const World& outer) {
     set_launcher_variables(outer, port);
 #include "guide/worlds-and-groups.inc"
     const int rank = world.rank().value();
@@ -78,7 +80,8 @@ TEST_CASE("the guide's code runs") {
 }
 
 TEST_CASE("the code on meshes, streams and connecting runs") {
-  run_blocks(8, [address = absl::StrCat("127.0.0.1:", free_port())](const World& world) {
+  const HeldPort held;
+  run_blocks(8, [address = held.address()](const World& world) {
     const int rank = world.rank().value();
     {
       const Tensor tensor = tensor_of(world, Ints{rank}, {1});
@@ -172,7 +175,8 @@ void MPI_Bcast(void* data, int count, int width, int root, const ProcessGroup& g
 }
 
 TEST_CASE("the code on living inside another framework runs") {
-  run_blocks(2, [port = free_port()](const World& outer) {
+  const HeldPort held;
+  run_blocks(2, [port = held.number()](const World& outer) {
     const ProcessGroup group = outer.group();
     const at::Tensor gradient{counted(outer, {2, 2})};
     const DeviceMesh mesh = VALUE(DeviceMesh::create(outer, {{"tp", 2}}));
