@@ -8,7 +8,7 @@ target_link_libraries(meshcomm_test_support PUBLIC meshcomm::meshcomm Catch2::Ca
 target_precompile_headers(meshcomm_test_support PRIVATE ${MESHCOMM_COMMON_HEADERS} <random> <tests/support/catch.h>)
 # Cases only drive the library, so they are not optimised: that halves their build time. A precompiled header serves
 # only files that have its flags.
-set(MESHCOMM_TEST_FLAGS -O0 -fPIC)
+set(MESHCOMM_TEST_FLAGS -O0 -fPIC CACHE INTERNAL "")
 target_compile_options(meshcomm_test_support PRIVATE ${MESHCOMM_TEST_FLAGS})
 
 # A Catch2 program, each of whose cases is a CTest test labelled NAME. Cases start more ranks than a machine has GPUs,

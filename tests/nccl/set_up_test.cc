@@ -22,7 +22,7 @@ void in_process(const simulator::Options& options, const std::function<void()>& 
 }
 
 absl::StatusOr<Device> choose(int local_rank, int local_size, std::optional<Device> wanted = {}) {
-  return internal::choose_device(wanted, {}, local_rank, local_size, {GlobalRank(0), internal::LogLevel::off});
+  return internal::choose_device(wanted, {}, local_rank, local_size, {GlobalRank(0), {internal::LogLevel::off}});
 }
 
 TEST_CASE("each rank of a host gets a GPU of its own, or is told what to do") {
