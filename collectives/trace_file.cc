@@ -44,7 +44,9 @@ absl::Status write_trace(const RankTrace& trace, const std::filesystem::path& di
   document["version"] = kVersion;
   const std::string file = directory / absl::StrCat(trace.world, "-rank", trace.rank, kSuffix);
   const std::string partial = file + ".partial";
-  if (std::ofstream(partial) << dump(document) << std::endl && std::rename(partial.c_str(), file.c_str()) == 0) {
+  if (std::ofstream(partial) << dump(document) << '\n'
+                             << std::flush &&
+      std::rename(partial.c_str(), file.c_str()) == 0) {
     return absl::OkStatus();
   }
   absl::Status error = resource_error("write " + file);

@@ -90,7 +90,8 @@ absl::StatusOr<Tensor> World::empty(Dims shape, DType dtype, Stream stream) cons
 }
 
 void World::abort(absl::Status cause) const {
-  if (state_) state_->abort(cause.ok() ? absl::AbortedError("no cause was given.") : std::move(cause));
+  if (cause.ok()) cause = absl::AbortedError("no cause was given.");
+  if (state_) state_->abort(cause);
 }
 
 absl::Status World::close() const { return state_ ? state_->close() : internal::empty_handle_error("World"); }

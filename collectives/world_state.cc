@@ -47,7 +47,7 @@ absl::StatusOr<std::shared_ptr<WorldState>> WorldState::create(std::unique_ptr<C
     if (ProgressThread::is_current()) return std::thread([state] { delete state; }).detach();
     delete state;
   };
-  const std::shared_ptr<WorldState> state(new WorldState(std::move(control), settings), destroy);
+  std::shared_ptr<WorldState> state(new WorldState(std::move(control), settings), destroy);
   if (options.allocator != nullptr) state->allocator_ = *options.allocator;
   WorldContext& world = state->context_;
   std::vector<GlobalRank> all;

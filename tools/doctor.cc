@@ -29,7 +29,7 @@ constexpr absl::Duration kTrialTimeout = absl::Seconds(60);
 enum GpusFound { kNoGpu = 0, kUnusable = 1, kOneGpu = 11, kSeveralGpus = 12 };
 
 void print(const std::string& subject, const std::string& text) {
-  std::cout << std::left << std::setw(12) << subject << text << std::endl;
+  std::cout << std::left << std::setw(12) << subject << text << '\n' << std::flush;
 }
 
 void print_host() {

@@ -27,7 +27,8 @@ struct PlanFlags {
 
 template <typename T>
 absl::StatusOr<T> for_flag(const char* flag, absl::StatusOr<T> result) {
-  return result.ok() ? result : with_context(result.status(), flag);
+  if (result.ok()) return result;
+  return with_context(result.status(), flag);
 }
 
 absl::StatusOr<std::vector<int64_t>> parse_shape(const std::string& text) {

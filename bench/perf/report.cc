@@ -91,7 +91,8 @@ absl::Status Report::finish() const {
                                       {"in_place", cell_json(*row.nccl_in_place)}};
       }
     }
-    if (!(std::ofstream(output_file_) << nlohmann::json{{"name", program_}, {"results", results}} << std::endl)) {
+    if (!(std::ofstream(output_file_) << nlohmann::json{{"name", program_}, {"results", results}} << '\n'
+                                      << std::flush)) {
       return absl::InvalidArgumentError(absl::StrCat("could not write ", output_file_, "."));
     }
   }

@@ -58,7 +58,7 @@ void show_progress(std::ostream& out, size_t done, size_t total) {
     const std::string bar(done * kBarWidth / total, '#');
     out << absl::StrFormat("\rExporting   [%-*s] %s%s", kBarWidth, bar, count, done == total ? "\n" : "") << std::flush;
   } else if (done * 4 / total != (done - 1) * 4 / total) {
-    out << "Exporting   " << count << std::endl;
+    out << "Exporting   " << count << '\n' << std::flush;
   }
 }
 
@@ -96,11 +96,12 @@ absl::Status run(const World& world, const Arguments& arguments, std::ostream& o
   const auto split = std::count_if(weights.begin(), weights.end(), [](const Weight& w) { return w.split.has_value(); });
   out << "Model       " << arguments.model.value_or("a generated one of GPT-2's shape") << "\n"
       << "Weights     " << weights.size() << " (" << size_text(model_bytes) << "), " << split
-      << " of them split over tp" << std::endl;
+      << " of them split over tp" << '\n'
+      << std::flush;
 
   const absl::Time start = absl::Now();
   MESHCOMM_ASSIGN_OR_RETURN(const StateDict stage, load_stage(mesh, weights, job->path));
-  out << absl::StrFormat("Loaded      in %.3f s", absl::ToDoubleSeconds(absl::Now() - start)) << std::endl;
+  out << absl::StrFormat("Loaded      in %.3f s", absl::ToDoubleSeconds(absl::Now() - start)) << '\n' << std::flush;
 
   const auto on_progress = [&](size_t done) { show_progress(out, done, weights.size()); };
   MESHCOMM_ASSIGN_OR_RETURN(const Exported exported, export_all(mesh, weights, stage, job->stored, on_progress));
@@ -109,7 +110,8 @@ absl::Status run(const World& world, const Arguments& arguments, std::ostream& o
       << "Moved       " << size_text(exported.bytes_moved) << " between ranks\n"
       << absl::StrFormat("Time        %.3f s, without the comparisons\n", seconds) << "Throughput  "
       << size_text(exported.bytes_moved / seconds) << "/s\n"
-      << "Passed      every rank got every weight, byte for byte as in the file" << std::endl;
+      << "Passed      every rank got every weight, byte for byte as in the file" << '\n'
+      << std::flush;
   return absl::OkStatus();
 }
 

@@ -45,7 +45,7 @@ void print_failure(const Vector& vector, const std::string& lines) {
 int print_summary(const Tally& tally, int64_t total) {
   const int64_t skipped = total - tally.passed - tally.failed;
   if (skipped > 0) std::cout << skipped << " not run\n";
-  std::cout << tally.passed << " passed, " << tally.failed << " failed" << std::endl;
+  std::cout << tally.passed << " passed, " << tally.failed << " failed" << '\n' << std::flush;
   return tally.failed == 0 && tally.passed > 0 ? 0 : 1;
 }
 
@@ -114,7 +114,7 @@ absl::Status launch(absl::Span<const Vector>& vectors, Tally& tally) {
   tally.failed += std::count(verdicts.begin(), verdicts.end(), kFailed);
   vectors.remove_prefix(verdicts.size() - 1);
   if (result.exit_code() == 0) return absl::OkStatus();
-  std::cout << "The job of " << size << " ranks ended badly: " << result.describe() << std::endl;
+  std::cout << "The job of " << size << " ranks ended badly: " << result.describe() << '\n' << std::flush;
   if (verdicts.back() == kFailed) return absl::OkStatus();  // Rank 0 has told of it.
   ++tally.failed;
   if (vectors.empty()) {
@@ -133,7 +133,7 @@ int run_as_launcher(const std::vector<Vector>& vectors, int max_ranks) {
   }
   Tally tally;
   for (const auto& [size, of_size] : by_world) {
-    std::cout << "Running " << of_size.size() << " vectors on a world of " << size << std::endl;
+    std::cout << "Running " << of_size.size() << " vectors on a world of " << size << '\n' << std::flush;
     for (absl::Span<const Vector> left = of_size; !left.empty();) {
       const absl::Status launched = launch(left, tally);
       if (launched.ok()) continue;

@@ -81,6 +81,7 @@ RankGrid grid_of(const Json& mesh, int world) {
   const Ints sizes = ints_of(mesh.at("sizes"));
   require(names.size() == sizes.size(), "the mesh does not have one size for each name");
   std::vector<MeshDim> dims;
+  dims.reserve(names.size());
   for (size_t dim = 0; dim < names.size(); ++dim) dims.push_back({names[dim], sizes[dim]});
   const Ints ranks = ints_of(mesh.at("ranks"));
   RankGrid grid = value_of(RankGrid::create(dims, {ranks.begin(), ranks.end()}));

@@ -8,7 +8,9 @@
 #include <set>
 #include <thread>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "tests/diagnosis/chaos_program.h"
 #include "tests/support/hosts.h"
@@ -176,8 +178,10 @@ class Run {
 TEST_CASE("a random fault in a random program is blamed on its rank") {
   int first = 0;
   int count = 28;
-  if (const char* const seeds = std::getenv("MESHCOMM_CHAOS_SEEDS"))
-    REQUIRE(sscanf(seeds, "%d,%d", &first, &count) == 2);
+  if (const char* const seeds = std::getenv("MESHCOMM_CHAOS_SEEDS")) {
+    const std::pair<std::string, std::string> parts = absl::StrSplit(seeds, ',');
+    REQUIRE((absl::SimpleAtoi(parts.first, &first) && absl::SimpleAtoi(parts.second, &count)));
+  }
   const std::shared_ptr<Totals> totals = shared_with_forks<Totals>();
   totals->next_seed = first;
   const auto work = [&](int) {

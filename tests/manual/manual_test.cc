@@ -35,7 +35,8 @@ void set_launcher_variables(const World& world, int port) {
 }
 
 TEST_CASE("the README's program prints what it says") {
-  const Outcome outcome = run_program({PROGRAMS "meshcomm", "run", "-n", "4", PROGRAMS "readme_program"}, {});
+  const std::string programs = PROGRAMS;
+  const Outcome outcome = run_program({programs + "meshcomm", "run", "-n", "4", programs + "readme_program"}, {});
   require_all_ok({outcome});
   for (int rank = 0; rank < 4; ++rank) {
     CHECK(outcome.output.find(absl::StrCat("GlobalRank(", rank, ") holds float32[3,1]")) != std::string::npos);

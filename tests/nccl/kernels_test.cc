@@ -88,6 +88,7 @@ TEST_CASE("a plan of 300 boxes is one launch") {
     const Tensor from = tensor_of(world, iota(1200), {4, 300});
     const Tensor to = filled(world, 1200, 0);
     std::vector<BoxCopy> plan;
+    plan.reserve(300);
     for (int64_t column = 0; column < 300; ++column) {
       plan.push_back(internal::plan_copy(data_of(to) + column * 32, {1}, data_of(from) + column * 8, {300}, {4}, 8));
     }
