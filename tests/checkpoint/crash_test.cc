@@ -170,7 +170,7 @@ TEST_CASE("a background save on a slow disk holds up neither collectives nor cha
 TEST_CASE("a member that never finishes writing is named at the deadline, and an abort ends the wait at once",
           "[cpu]") {
   const bool aborts = GENERATE(false, true);
-  const TemporaryDirectory directory;
+  const TemporaryDirectory directory, signs;
   require_all_ok(run_ranks({2}, [&](const World& world) {
     const StateDict state = state_at(world, 1);
     const bool is_slow = world.rank() == GlobalRank(1);
@@ -178,8 +178,10 @@ TEST_CASE("a member that never finishes writing is named at the deadline, and an
     if (!is_slow) gate.open();
     const Work work =
         VALUE(start_save(world.group(), directory / "a", state, {}, {.timeout = absl::Seconds(aborts ? 600 : 2)}));
-    EXPECT_OK(world.group().barrier());
+    // Not a barrier, which the abort could fail on the rank that leaves it last.
+    if (!is_slow) write_file(signs / "started", "");
     if (is_slow) {
+      while (!fs::exists(signs / "started")) absl::SleepFor(absl::Milliseconds(5));
       if (aborts) world.abort(absl::CancelledError("preempted"));
       while (fs::exists(directory / "a.partial")) absl::SleepFor(absl::Milliseconds(5));
       gate.open();
