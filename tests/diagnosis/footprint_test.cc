@@ -10,6 +10,7 @@
 #include <fstream>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "tests/diagnosis/backends.h"
 #include "tests/dtensor/allocations.h"
 #include "tests/tools/commands.h"
@@ -100,12 +101,23 @@ int64_t resident_bytes() {
 int64_t heap_bytes() { return static_cast<int64_t>(mallinfo2().uordblks + mallinfo2().hblkhd); }
 
 // After a tenth of the rounds, the rest must add nothing to speak of.
-void expect_flat(int rounds, const std::function<void()>& round, int64_t allowance = 256 << 10) {
+void expect_flat(int rounds, const std::function<void()>& round, int64_t allowance = 256 << 10,
+                 absl::Duration lag = absl::ZeroDuration()) {
+  // What is dropped may be held for up to `lag`, and is then freed by the next drop. Its communicator goes when
+  // another group is made after that.
+  const auto settle = [&] {
+    for (int count = 0; count < 3; ++count) {
+      absl::SleepFor(lag);
+      round();
+    }
+  };
   for (int count = 0; count < rounds / 10; ++count) round();
+  settle();
   const Holdings held = holdings();
   const int64_t heap = heap_bytes();
   const int64_t resident = resident_bytes();
   for (int count = rounds / 10; count < rounds; ++count) round();
+  settle();
   const Context context("growth of " + std::to_string(heap_bytes() - heap) + " bytes on the heap and " +
                         std::to_string(resident_bytes() - resident) + " resident");
   const Holdings now = holdings();
@@ -143,9 +155,14 @@ TEST_CASE("memory, descriptors and threads stay flat over a thousand groups") {
   EVERY_BACKEND(backend);
   on_ranks(job_on(backend, 2), [&](const World& world) {
     const Op sum = sum_of_ones(world);
-    const auto round = [&] { EXPECT_OK(complete_batch(VALUE(world.new_group(global_ranks({0, 1}))), {sum})); };
-    // The simulator remembers each communicator that was destroyed, to catch a later use.
-    backend == Backend::nccl ? expect_flat(1000, round, 2 << 20) : expect_flat(1000, round);
+    const auto round = [&] {
+      EXPECT_OK(complete_batch(VALUE(world.new_group(global_ranks({0, 1}))), {sum}));
+      if (backend == Backend::nccl) absl::SleepFor(absl::Milliseconds(10));
+    };
+    // The simulator remembers each communicator that was destroyed, to catch a later use. On GPUs a dropped group
+    // also waits for the watchdog's patrol, so the pause keeps the number held at once from depending on the machine's
+    // speed.
+    backend == Backend::nccl ? expect_flat(1000, round, 2 << 20, absl::Milliseconds(300)) : expect_flat(1000, round);
   });
 }
 
