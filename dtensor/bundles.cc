@@ -67,7 +67,7 @@ class StakeReader {
       : decoder_(listing), scratch_bytes_(static_cast<int64_t>(decoder_.number(INT64_MAX))), left_(decoder_.number()) {}
 
   int64_t scratch_bytes() const { return scratch_bytes_; }
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it is asked for only after advance().
+  // It is asked for only after advance().
   const std::string& name() const { return *name_; }
   Stake stake() const { return decode_stake(body_); }
 

@@ -88,7 +88,7 @@ class Stocktaker {
     entry.dtype = tensor.dtype();
     const Layout& layout = tensor.layout();
     const Grid& grid = Tiling::of(layout).grid();
-    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): to_local() has checked it.
+    // to_local() has checked it.
     const int position = *MeshState::of(tensor.mesh())->position;
     // The other end is on no grid that this rank knows.
     if (is_target_) {
@@ -97,7 +97,7 @@ class Stocktaker {
       if (grid.index(position, roles.pinned) != 0) {
         const Piece whole{{}, local};
         if (!target_keys_.insert(key_of(whole)).second) return absl::OkStatus();
-        // NOLINTNEXTLINE(bugprone-unchecked-optional-access): pinned dims come with a blank.
+        // Pinned dims come with a blank.
         inventory_.blanks.emplace_back(local, *roles.blank);
         blanked_.emplace_back(Entry{entry.name}, whole);
         return absl::OkStatus();

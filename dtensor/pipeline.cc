@@ -70,7 +70,7 @@ class Builder {
       std::vector<Place> terms;
       terms.reserve(chunk.requests.size());
       for (size_t term = 0; term < chunk.requests.size(); ++term) {
-        // NOLINTNEXTLINE(bugprone-unchecked-optional-access): every request has been placed.
+        // Every request has been placed.
         terms.push_back(*places[chunk.fetch->holders[term].member][chunk.requests[term]]);
       }
       unpack(chunk, std::move(terms), schedule.requests.at(chunk.fetch->holders[0].member)[chunk.requests[0]].dtype);

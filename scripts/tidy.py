@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-# The first release that skips what system headers declare, which was most of the time.
+# It takes about two thirds of the time of the default release of Debian 12.
 LLVM = 22
 
 

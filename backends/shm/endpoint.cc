@@ -6,10 +6,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 
 #include "absl/cleanup/cleanup.h"
 #include "meshcomm/core/status_macros.h"
+#include "meshcomm/core/steady_clock.h"
 
 namespace meshcomm::internal::shm {
 namespace {
@@ -20,8 +20,6 @@ constexpr absl::Duration kYieldFor = absl::Microseconds(500);
 constexpr absl::Duration kFirstNap = absl::Microseconds(200);
 // Bounds how late a waiter notices a death.
 constexpr absl::Duration kLongestNap = absl::Milliseconds(50);
-
-absl::Duration steady_now() { return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch()); }
 
 }  // namespace
 

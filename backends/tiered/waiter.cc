@@ -1,9 +1,9 @@
 #include "meshcomm/backends/tiered/waiter.h"
 
 #include <algorithm>
-#include <chrono>
 
 #include "meshcomm/core/status_macros.h"
+#include "meshcomm/core/steady_clock.h"
 
 namespace meshcomm::internal::tiered {
 namespace {
@@ -19,8 +19,6 @@ constexpr absl::Duration kLookForDesertersAfter = absl::Milliseconds(500);
 constexpr absl::Duration kPatienceWithBreakage = absl::Seconds(1);
 constexpr absl::Duration kPatienceWithRollCall = absl::Seconds(1);
 constexpr absl::Duration kPatienceWithEarlierCalls = absl::Milliseconds(300);
-
-absl::Duration steady_now() { return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch()); }
 
 bool is_inside_collective(Progress progress) { return progress.finished == progress.entered; }
 
