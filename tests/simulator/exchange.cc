@@ -196,11 +196,16 @@ Step Exchange::start_collective(const Transfer& transfer) {
       number = ++collectives_;
       header_->members[rank_].posted[number % 2] = call;
       write_slot(input_slot(rank_, number), transfer.in, call.in_bytes(rank_, size_));
-      poison(transfer.out, call.out_bytes(rank_, size_));
+      // NCCL only reads the root's buffer of a broadcast in place.
+      const bool only_reads = call.verb == Verb::broadcast && call.root == rank_ && transfer.in == transfer.out;
+      if (!only_reads) poison(transfer.out, call.out_bytes(rank_, size_));
       if (++header_->arrivals == number * size_) finish_collective(number);
     }
     if (header_->finished < number) return false;
-    if (header_->mismatched == number) return machine().options.mismatch == Mismatch::garbage;
+    if (header_->mismatched == number) {
+      poison(transfer.out, call.out_bytes(rank_, size_));
+      return machine().options.mismatch == Mismatch::garbage;
+    }
     collect(transfer, number);
     return true;
   };

@@ -135,6 +135,25 @@ TEST_CASE("NCCL's buffers must be valid, ordered, and apart or in place") {
   });
 }
 
+TEST_CASE("The root of a broadcast in place may read its buffer meanwhile") {
+  passes(2, [](Process& self) {
+    ncclComm_t comm = self.warm();
+    int* const data = upload<int>({7 + self.rank});
+    int* const copy = zeros(1);
+    if (self.rank == 1) self.barrier();
+    cudaStream_t stream = new_stream();
+    SUCCEEDS(ncclBroadcast(data, data, 1, ncclInt32, 0, comm, stream));
+    if (self.rank == 0) {
+      EXPECT(stays_busy(stream));
+      cudaStream_t beside = new_stream();
+      SUCCEEDS(gpu.memcpy_async(copy, data, sizeof(int), cudaMemcpyDeviceToDevice, beside));
+      SUCCEEDS(gpu.stream_synchronize(beside));
+      self.barrier();
+    }
+    EXPECT_EQ(download(self.rank == 0 ? copy : data, 1), vector{7});
+  });
+}
+
 TEST_CASE("Ranks that disagree are named, or hang, or get garbage") {
   const auto differ = [](const std::function<void(int rank, int* data, ncclComm_t comm)>& calls) {
     return [=](Process& self) {
