@@ -311,24 +311,25 @@ Traffic Channel::traffic() {
   return traffic_.total();
 }
 
-bool Channel::try_retire() {
-  if (!progress_.idle()) return false;
-  if (health_.failed()) return true;
-  if (host_communicator_) host_communicator_->retire();
-  if (cuda_path_) cuda_path_->retire();
-  return (!host_communicator_ || host_communicator_->is_settled()) && (!cuda_path_ || cuda_path_->is_settled());
-}
+bool Channel::try_retire() { return progress_.idle() && (health_.failed() || retire()); }
 
 void Channel::retire_after_started_work() {
   if (host_communicator_ && !progress_.idle()) progress_.push([this] { host_communicator_->retire(); });
 }
 
-void Channel::retire() {
+void Channel::await_calls() {
   while (in_call_) absl::SleepFor(absl::Milliseconds(1));
   progress_.drain();
-  const std::scoped_lock lock(opening_);
-  if (host_communicator_) host_communicator_->retire();
-  if (cuda_path_) cuda_path_->retire();
+}
+
+bool Channel::retire() {
+  std::unique_lock lock(opening_);
+  Communicator* const host = host_communicator_.get();
+  CudaPath* const gpu = cuda_path_.get();
+  lock.unlock();
+  if (host != nullptr) host->retire();
+  if (gpu != nullptr) gpu->retire();
+  return (host == nullptr || host->is_settled()) && (gpu == nullptr || gpu->is_settled()) && !health_.failed();
 }
 
 void Channel::finish() {

@@ -63,9 +63,10 @@ class Channel : public std::enable_shared_from_this<Channel> {
   // For a group with no handles left: whether it is idle and has nothing more to learn. Never waits.
   bool try_retire();
   void retire_after_started_work();
-  // The two halves of closing, once the world is marked closed. All groups retire before any finishes, or two ranks
-  // could each wait for the other to check what it sent.
-  void retire();
+  // The steps of closing, once the world is marked closed. All groups retire before any finishes, or two ranks could
+  // each wait for the other to check what it sent.
+  void await_calls();
+  bool retire();  // Whether the group is sound, and has nothing more to learn. Never waits.
   void finish();
 
  private:

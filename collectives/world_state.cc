@@ -177,7 +177,15 @@ absl::Status WorldState::close() {
       context_.closed = true;
     }
     const std::vector<std::shared_ptr<Channel>> channels = all_channels();
-    for (const auto& channel : channels) channel->retire();
+    std::vector<Channel*> undecided;
+    for (const auto& channel : channels) {
+      channel->await_calls();
+      // A peer may fail because this rank leaves. The lock keeps that news from changing a result that is known.
+      const std::scoped_lock lock(mutex_);
+      const bool is_settled = channel->retire();
+      // Freeing a communicator on a GPU can still fail.
+      if (!is_settled || channel->cuda_path() != nullptr) undecided.push_back(channel.get());
+    }
     for (const auto& channel : channels) channel->finish();
     for (const auto step : {&CudaPath::disconnect, &CudaPath::free_resources}) {
       for (const auto& channel : channels) {
@@ -192,7 +200,7 @@ absl::Status WorldState::close() {
     if (context_.trace) context_.trace->flush();  // A peer may have asked for another write until now.
 
     const std::scoped_lock lock(mutex_);
-    for (const auto& channel : channels) keep_failure(*channel);
+    for (Channel* const channel : undecided) keep_failure(*channel);
     // One cause, an abort for instance, may have struck several groups.
     for (const Failure& failure : failures_) {
       const auto showed_it = [&](const Failure& other) { return *other.seen && other.cause == failure.cause; };

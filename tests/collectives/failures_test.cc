@@ -108,6 +108,19 @@ TEST_CASE("close reports what was sent and never checked") {
   });
 }
 
+TEST_CASE("a rank that leaves a sound group is not failed by what its leaving causes") {
+  on_ranks(2, [](const World& world) {
+    const ProcessGroup other = VALUE(world.new_group(global_ranks({0, 1})));
+    if (is_rank(world, 1)) {
+      EXPECT_OK(other.send(zeros(1), GlobalRank(0)));  // Holds close() until rank 0 has failed.
+      EXPECT_OK(world.close());
+      return;
+    }
+    EXPECT_ERROR(world.group().recv(zeros(1), GlobalRank(1)), kUnavailable, "global rank 1 on ", "left without");
+    EXPECT_OK(other.recv(zeros(1), GlobalRank(1)));
+  });
+}
+
 TEST_CASE("members that list a new group differently are told") {
   Job job{3};
   if (GENERATE(false, true))
