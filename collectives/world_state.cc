@@ -16,6 +16,12 @@ namespace {
 constexpr std::chrono::milliseconds kStrandedAfter(300);
 constexpr char kStranded[] = " has made no call since a failure: ";
 
+constexpr char kAborted[] = " aborted the world";
+
+bool is_abort(const absl::Status& cause) {
+  return absl::EndsWith(cause.message().substr(0, cause.message().find(": ")), kAborted);
+}
+
 void add(Traffic& total, const Traffic& more) {
   total.bytes_sent += more.bytes_sent;
   total.bytes_received += more.bytes_received;
@@ -145,11 +151,13 @@ Traffic WorldState::traffic() {
 }
 
 void WorldState::fail_all(const absl::Status& cause) {
+  {
+    const std::scoped_lock lock(mutex_);
+    aborted_.Update(cause);
+    for (const auto& entry : channels_) entry.second->health().adopt(cause);
+  }
   side_work_.abort(cause);
   context_.control->interrupt();
-  const std::scoped_lock lock(mutex_);
-  aborted_.Update(cause);
-  for (const auto& entry : channels_) entry.second->health().adopt(cause);
 }
 
 void WorldState::abort(const absl::Status& cause) {
@@ -157,7 +165,7 @@ void WorldState::abort(const absl::Status& cause) {
   if (context_.closed) return fail_all(cause);
   ControlPlane& control = *context_.control;
   control.note_failure();
-  const absl::Status named = with_context(cause, control.describe(control.rank()) + " aborted the world");
+  const absl::Status named = with_context(cause, control.describe(control.rank()) + kAborted);
   const std::string notice = ControlMessage{Subject::world_aborted, 0, encode_status(named)}.encode();
   for (const GlobalRank member : everyone_->roster().members()) {
     if (member != control.rank()) control.notify(member, notice);
@@ -217,6 +225,8 @@ uint64_t WorldState::calls_made() const {
 }
 
 void WorldState::note_failed_call(const absl::Status& failure) {
+  // An abort reaches the groups one by one, and a peer may pass it on first. The caller's next call must find it too.
+  if (is_abort(failure)) fail_all(failure);
   if (context_.trace) context_.trace->flush();
   if (!is_loss_of_rank(failure)) return;
   context_.was_shown_a_loss = true;
