@@ -38,9 +38,12 @@ target_include_directories(meshcomm PUBLIC $<BUILD_INTERFACE:${PROJECT_BINARY_DI
                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(meshcomm
   PUBLIC absl::hash absl::inlined_vector absl::span absl::status absl::statusor absl::strings absl::time
-  PRIVATE absl::cleanup absl::flat_hash_map absl::str_format hwy::hwy spdlog::spdlog Threads::Threads
+  PRIVATE absl::cleanup absl::flat_hash_map absl::str_format spdlog::spdlog Threads::Threads
           $<BUILD_INTERFACE:Asio::Asio> $<BUILD_INTERFACE:xxHash::xxhash>
           $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+
+# Only Highway's headers: see core/dispatch.h.
+target_include_directories(meshcomm SYSTEM PRIVATE $<TARGET_PROPERTY:hwy::hwy,INTERFACE_INCLUDE_DIRECTORIES>)
 
 include(Precompiled)
 target_precompile_headers(meshcomm PRIVATE ${MESHCOMM_COMMON_HEADERS})

@@ -4,6 +4,8 @@
 
 #include <xxhash.h>
 
+#include "meshcomm/core/instruction_set.h"
+
 namespace meshcomm::internal {
 namespace {
 
@@ -31,7 +33,7 @@ RunningChecksum* new_avx2_checksum();
 
 std::unique_ptr<RunningChecksum> RunningChecksum::create() {
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) return std::unique_ptr<RunningChecksum>(new_avx2_checksum());
+  if (instruction_set >= InstructionSet::avx2) return std::unique_ptr<RunningChecksum>(new_avx2_checksum());
 #endif
   return std::make_unique<Xxh3Checksum>();
 }

@@ -17,7 +17,7 @@ if(PROJECT_IS_TOP_LEVEL)
   # What meshcomm-config.cmake looks for. CUDA comes from NVIDIA, under names that vary.
   set(CPACK_DEBIAN_PACKAGE_DEPENDS libabsl-dev)
   if(NOT BUILD_SHARED_LIBS)
-    string(APPEND CPACK_DEBIAN_PACKAGE_DEPENDS ", libspdlog-dev, libhwy-dev")
+    string(APPEND CPACK_DEBIAN_PACKAGE_DEPENDS ", libspdlog-dev")
     if(MESHCOMM_WITH_GLOO)
       string(APPEND CPACK_DEBIAN_PACKAGE_DEPENDS ", libgloo-dev")
     endif()

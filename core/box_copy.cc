@@ -69,7 +69,7 @@ void stream_packed(std::byte* to, const std::byte* from, int64_t run_bytes, Axis
   for (int64_t row = 0; row < rows.length; row += rows_at_once) {
     const Axis some{std::min(rows_at_once, rows.length - row), run_bytes, rows.from_stride};
     copy_axes(together, from + row * rows.from_stride, run_bytes, {&some, 1});
-    stream_bytes(to + row * run_bytes, together, some.length * run_bytes);
+    stream_unfenced(to + row * run_bytes, together, some.length * run_bytes);
   }
 }
 
@@ -80,7 +80,7 @@ bool streams_well(const BoxCopy& copy) {
 }
 
 void stream_axes(std::byte* to, const std::byte* from, int64_t run_bytes, absl::Span<const Axis> axes) {
-  if (axes.empty()) return stream_bytes(to, from, run_bytes);
+  if (axes.empty()) return stream_unfenced(to, from, run_bytes);
   if (axes.size() == 1 && run_bytes < kShortestStreamedRun) return stream_packed(to, from, run_bytes, axes[0]);
   const Axis outer = axes.back();
   for (int64_t index = 0; index < outer.length; ++index) {
@@ -139,6 +139,7 @@ void copy_all_on_cpu(absl::Span<const BoxCopy> copies) {
       copy_on_cpu(copy);
     }
   }
+  if (outgrows_cache(2 * total)) fence_streams();
 }
 
 }  // namespace meshcomm::internal

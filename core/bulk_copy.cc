@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "meshcomm/core/dispatch.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "meshcomm/core/bulk_copy.cc"
 #include <hwy/foreach_target.h>
@@ -27,7 +29,6 @@ void stream(std::byte* to, const std::byte* from, int64_t bytes) {
     hn::Stream(hn::LoadU(d, reinterpret_cast<const uint32_t*>(from + at)), d, reinterpret_cast<uint32_t*>(to + at));
   }
   std::memcpy(to + end, from + end, bytes - end);
-  hwy::FlushStream();
 }
 
 void short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis rows) {
@@ -60,12 +61,11 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace meshcomm::internal {
 
-HWY_EXPORT(stream);
-HWY_EXPORT(short_rows);
-
-void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes) {
-  HWY_DYNAMIC_DISPATCH(stream)(to, from, bytes);
+void stream_unfenced(std::byte* to, const std::byte* from, int64_t bytes) {
+  MESHCOMM_DISPATCH(stream)(to, from, bytes);
 }
+
+void fence_streams() { hwy::FlushStream(); }
 
 bool outgrows_cache(int64_t bytes) {
   // A core seldom reaches more than this, whatever the socket reports in all. Other work takes half of it.
@@ -75,7 +75,7 @@ bool outgrows_cache(int64_t bytes) {
 }
 
 void copy_short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis& rows) {
-  HWY_DYNAMIC_DISPATCH(short_rows)(to, from, row_bytes, rows);
+  MESHCOMM_DISPATCH(short_rows)(to, from, row_bytes, rows);
 }
 
 }  // namespace meshcomm::internal

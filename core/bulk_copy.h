@@ -6,9 +6,15 @@
 
 namespace meshcomm::internal {
 
-// Copies with non-temporal stores, which do not fetch the target first and leave the cache as it is. They are ordered
-// before any later store when this returns.
-void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes);
+// Copies with non-temporal stores, which do not fetch the target first and leave the cache as it is. Only the fence
+// orders them before later stores, and one serves any number of copies.
+void stream_unfenced(std::byte* to, const std::byte* from, int64_t bytes);
+void fence_streams();
+
+inline void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes) {
+  stream_unfenced(to, from, bytes);
+  fence_streams();
+}
 
 // Whether work that reads and writes `bytes` in all would only flush the last-level cache by writing through it.
 bool outgrows_cache(int64_t bytes);

@@ -1,4 +1,4 @@
-// The CPU's reductions and casts. Highway compiles this file once for each instruction set and picks at run time.
+// The CPU's reductions and casts. Highway compiles this file once for each instruction set .
 #include "meshcomm/core/reduction.h"
 
 #include <algorithm>
@@ -7,8 +7,8 @@
 #include <cstring>
 #include <functional>
 
-// Each further target costs build time, and these add nothing to their neighbours here.
-#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_AVX3_DL)
+#include "meshcomm/core/dispatch.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "meshcomm/core/reduction.cc"
 #include <hwy/foreach_target.h>
@@ -263,19 +263,16 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace meshcomm::internal {
 
-HWY_EXPORT(reduce);
-HWY_EXPORT(cast);
-
 void reduce_on_cpu(const Reduction& reduction) {
   if (reduction.count == 0) return;
-  if (reduction.inputs.size() > 1) return HWY_DYNAMIC_DISPATCH(reduce)(reduction);
+  if (reduction.inputs.size() > 1) return MESHCOMM_DISPATCH(reduce)(reduction);
   for (std::byte* const output : reduction.outputs) {
     std::memmove(output, reduction.inputs[0], reduction.count * size_of(reduction.dtype));
   }
 }
 
 void cast_on_cpu(std::byte* to, DType to_dtype, const std::byte* from, DType from_dtype, int64_t count) {
-  if (to_dtype != from_dtype) return HWY_DYNAMIC_DISPATCH(cast)(to, to_dtype, from, from_dtype, count);
+  if (to_dtype != from_dtype) return MESHCOMM_DISPATCH(cast)(to, to_dtype, from, from_dtype, count);
   if (count > 0) std::memcpy(to, from, count * size_of(to_dtype));
 }
 

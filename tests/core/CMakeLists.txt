@@ -1,2 +1,1 @@
 meshcomm_test(core reduction_test.cc tensor_test.cc settings_test.cc)
-target_link_libraries(core_test PRIVATE hwy::hwy)

@@ -1,13 +1,13 @@
 // The CPU's kernels, on each instruction set that this machine has, against arithmetic in doubles.
 #include "meshcomm/core/reduction.h"
 
-#include <hwy/targets.h>
-
 #include <algorithm>
 #include <cmath>
 #include <cstring>
 
+#include "absl/cleanup/cleanup.h"
 #include "meshcomm/core/bulk_copy.h"
+#include "meshcomm/core/instruction_set.h"
 #include "tests/support/catch.h"
 #include "tests/support/tensors.h"
 
@@ -17,12 +17,13 @@ namespace {
 constexpr ReduceOp kOps[] = {ReduceOp::sum, ReduceOp::product, ReduceOp::min, ReduceOp::max, ReduceOp::avg};
 
 void on_each_target(const std::function<void()>& check) {
-  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    const Context context(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
+  const internal::InstructionSet widest = internal::instruction_set;
+  const absl::Cleanup restore = [&] { internal::instruction_set = widest; };
+  for (int set = 0; set <= static_cast<int>(widest); ++set) {
+    const Context context("instruction set " + std::to_string(set));
+    internal::instruction_set = static_cast<internal::InstructionSet>(set);
     check();
   }
-  hwy::SetSupportedTargetsForTest(0);
 }
 
 std::byte* raw(Bytes& bytes) { return reinterpret_cast<std::byte*>(bytes.data()); }
