@@ -28,7 +28,7 @@ BoxCopy local_copy(const TensorState& to, const TensorState& from) {
 
 }  // namespace
 
-absl::Status Batch::check(absl::Span<const OpView> ops, const Roster& roster) {
+absl::Status Batch::check(absl::Span<const OpView> ops, const Roster& roster, bool on_one_host) {
   size_ = ops.size();
   if (checked_.size() < size_) [[unlikely]] {
     checked_.resize(size_);
@@ -37,6 +37,7 @@ absl::Status Batch::check(absl::Span<const OpView> ops, const Roster& roster) {
   }
   rank_ = roster.rank();
   alone_ = roster.size() == 1;
+  on_one_host_ = on_one_host;
   device_ = Device::cpu();
   has_tensors_ = false;
   sends_to_self_.clear();
@@ -78,13 +79,18 @@ absl::Status Batch::match_sends_to_self(absl::Span<const OpView> ops) {
   return absl::OkStatus();
 }
 
+std::optional<Spacing> Batch::spacing_for(OpKind kind, const CheckedOp& op) const {
+  if (!is_point_to_point(kind) || op.sample->contiguous || !on_one_host_ || !device_.is_cpu()) return std::nullopt;
+  return spacing_of(op.sample->shape, op.sample->strides, size_of(op.sample->dtype));
+}
+
 void Batch::fingerprint(absl::Span<const OpView> ops, std::string_view label, const Origin& origin, Chains& chains) {
   scratch_bytes_ = 0;
   for (size_t index = 0; index < size_; ++index) {
     const OpView& op = ops[index];
     const CheckedOp& checked = checked_[index];
     write_record(op, checked, label, origin, chains, records_[index]);
-    if (is_local(op.kind, checked)) continue;
+    if (is_local(op.kind, checked) || spacing_for(op.kind, checked)) continue;
     const int64_t in_bytes = staging_bytes(checked.in);
     scratch_bytes_ += in_bytes + (in_bytes > 0 && staged_in_place(checked) ? 0 : staging_bytes(checked.out));
   }
@@ -106,17 +112,20 @@ void Batch::flatten(std::byte* scratch) {
     }
     std::byte* in = buffer_of(op.in);
     std::byte* out = buffer_of(op.out);
-    if (const int64_t bytes = staging_bytes(op.in); bytes > 0) {
+    const std::optional<Spacing> spacing = spacing_for(record.kind, op);
+    if (const int64_t bytes = staging_bytes(op.in); bytes > 0 && !spacing) {
       in = std::exchange(scratch, scratch + bytes);
       packs_.push_back(plan_copy(in, row_major_strides(op.in->shape), op.in->data, op.in->strides, op.in->shape,
                                  size_of(op.in->dtype)));
     }
-    if (const int64_t bytes = staging_bytes(op.out); bytes > 0) {
+    if (const int64_t bytes = staging_bytes(op.out); bytes > 0 && !spacing) {
       out = staged_in_place(op) ? in : std::exchange(scratch, scratch + bytes);
       unpacks_.push_back(plan_copy(op.out->data, op.out->strides, out, row_major_strides(op.out->shape), op.out->shape,
                                    size_of(op.out->dtype)));
     }
-    write_flat(record, op, in, out, flat_[flat_size_++]);
+    FlatOp& flat = flat_[flat_size_++];
+    write_flat(record, op, in, out, flat);
+    flat.spacing = spacing.value_or(Spacing());
   }
 }
 

@@ -15,7 +15,7 @@ namespace meshcomm::internal {
 class Batch {
  public:
   // Step 1. An error says which operation it is about.
-  absl::Status check(absl::Span<const OpView> ops, const Roster& roster);
+  absl::Status check(absl::Span<const OpView> ops, const Roster& roster, bool on_one_host);
   absl::Span<const CheckedOp> checked() const { return {checked_.data(), size_}; }
   Device device() const { return device_; }
   bool has_tensors() const { return has_tensors_; }
@@ -37,13 +37,16 @@ class Batch {
     return alone_ || (is_point_to_point(kind) && op.peer == rank_);
   }
 
+  // That of a send's or recv's strided tensor, if it needs no staging.
+  std::optional<Spacing> spacing_for(OpKind kind, const CheckedOp& op) const;
+
   // These never shrink, so that a call neither allocates nor clears them.
   std::vector<CheckedOp> checked_;
   std::vector<CallRecord> records_;
   std::vector<FlatOp> flat_;
   size_t size_ = 0, flat_size_ = 0;
   GroupRank rank_{0};
-  bool alone_ = false;
+  bool alone_ = false, on_one_host_ = false;
   Device device_ = Device::cpu();
   bool has_tensors_ = false;
   std::vector<size_t> sends_to_self_, recvs_from_self_;

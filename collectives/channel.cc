@@ -209,7 +209,7 @@ absl::Status Channel::check(absl::Span<const OpView> ops, const CallOptions& opt
   if (!has_valid_timeout(options)) {
     return absl::InvalidArgumentError("the timeout must be above zero.");
   }
-  MESHCOMM_RETURN_IF_ERROR(batch.check(ops, roster_));
+  MESHCOMM_RETURN_IF_ERROR(batch.check(ops, roster_, !spans_hosts_));
   if (ops.size() > 1 && source.from_user) MESHCOMM_RETURN_IF_ERROR(check_independent(batch.checked()));
   if (batch.device().is_cuda()) return check_cuda_batch(batch, ops, world_.device);
   if (spans_hosts_ && batch.has_tensors() && !source.is_metadata && !gloo::is_available()) {

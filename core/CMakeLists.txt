@@ -6,6 +6,7 @@ meshcomm_sources(
     device.cc
     dtype.cc
     hash.cc
+    instruction_set.cc
     json_text.cc
     local_ops.cc
     log.cc
@@ -15,6 +16,7 @@ meshcomm_sources(
     reduction.cc
     settings.cc
     shape.cc
+    spacing.cc
     tensor.cc
     tensor_copy.cc
     work.cc)

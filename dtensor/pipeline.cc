@@ -2,13 +2,15 @@
 
 #include <algorithm>
 
+#include "meshcomm/collectives/channel.h"
+#include "meshcomm/core/spacing.h"
 #include "meshcomm/dtensor/dtensor_state.h"
 #include "meshcomm/dtensor/lowering.h"
 
 namespace meshcomm::internal {
 namespace {
 
-// A chunk of this size is a message of its own, which needs no packing if it lies flat. Smaller ones share a message.
+// A chunk of this size is a message of its own, which may need no packing. Smaller ones share a message.
 constexpr int64_t kOwnMessageBytes = 32 << 10;
 constexpr int kHalves = 2;  // The first buffers. The pieces follow, and then the blanks.
 
@@ -32,13 +34,13 @@ std::vector<std::vector<int>> group_into_messages(const std::vector<Request>& re
 
 class Builder {
  public:
-  Builder(Device device, const Inventory& inventory, int self = 0, int members = 1)
-      : self_(self), members_(members), inventory_(inventory), pipeline_{device} {}
+  Builder(Device device, const Inventory& inventory, int self = 0, int members = 1, bool takes_spaced = false)
+      : self_(self), members_(members), takes_spaced_(takes_spaced), inventory_(inventory), pipeline_{device} {}
 
   void add_sends(int member, const std::vector<Request>& requests) {
     for (const std::vector<int>& indices : group_into_messages(requests)) {
       const Request& first = requests[indices[0]];
-      const std::optional<Place> direct = indices.size() == 1 ? flat_place(first.piece, first) : std::nullopt;
+      const std::optional<Place> direct = indices.size() == 1 ? direct_place(first.piece, first) : std::nullopt;
       Place next = add_message(true, member, requests, indices, direct);
       for (const int index : direct ? std::vector<int>() : indices) {
         pack(requests[index], next);
@@ -54,7 +56,7 @@ class Builder {
       if (!chunk.fetch->folds.empty()) continue;
       const int member = chunk.fetch->holders[0].member;
       places[member][chunk.requests[0]] =
-          flat_place(chunk.fetch->piece, schedule.requests.at(member)[chunk.requests[0]]);
+          direct_place(chunk.fetch->piece, schedule.requests.at(member)[chunk.requests[0]]);
     }
     for (const auto& [member, requests] : schedule.requests) {
       for (const std::vector<int>& indices : group_into_messages(requests)) {
@@ -124,7 +126,7 @@ class Builder {
     for (const auto& blank : inventory_.blanks) pipeline_.tensors.push_back(blank.first);
     for (const Tensor& tensor : pipeline_.tensors) pipeline_.buffers.push_back(TensorAccess::state(tensor)->data);
     for (const Message& message : messages_) {
-      const Tensor tensor = view(message.place, message.count, message.dtype);
+      const Tensor tensor = view(message.place, message.shape, message.dtype, message.strides);
       const GroupRank peer(message.member);
       std::vector<Op>& batch = round(message.round).batch;
       message.is_send ? batch.emplace_back(op::Send{tensor, peer}) : batch.emplace_back(op::Recv{tensor, peer});
@@ -138,7 +140,7 @@ class Builder {
     bool is_send;
     int member, round;
     Place place;
-    int64_t count;
+    Shape shape, strides;  // No strides if it is gapless.
     DType dtype;
   };
 
@@ -161,15 +163,15 @@ class Builder {
     Flow in, out;
   };
 
-  Tensor view(Place place, int64_t count, DType dtype) const {
+  Tensor view(Place place, Dims shape, DType dtype, Dims strides = {}) const {
     const TensorState& storage = *TensorAccess::state(pipeline_.tensors[place.buffer]);
     // It is part of a valid tensor.
-    return *Tensor::view(storage.data + place.offset, {count}, dtype, storage.device, {}, storage.owner);
+    return *Tensor::view(storage.data + place.offset, shape, dtype, storage.device, strides, storage.owner);
   }
 
   Op operation(const Step& step) const {
-    const Tensor in = view(step.in.place, step.in.count, step.kind.travelling);
-    const Tensor out = view(step.out.place, step.out.count, step.kind.travelling);
+    const Tensor in = view(step.in.place, {step.in.count}, step.kind.travelling);
+    const Tensor out = view(step.out.place, {step.out.count}, step.kind.travelling);
     switch (step.kind.pattern) {
       case Pattern::all_gather:
         return op::AllGather{in, out, step.out.rows};
@@ -267,8 +269,12 @@ class Builder {
   }
 
   // Where a request's block lies in `piece`, if it can travel from or to there as it is.
-  std::optional<Place> flat_place(int piece, const Request& request) const {
-    if (inventory_.pieces[piece].tensor.dtype() != request.dtype) return std::nullopt;
+  std::optional<Place> direct_place(int piece, const Request& request) const {
+    const Tensor& tensor = inventory_.pieces[piece].tensor;
+    if (tensor.dtype() != request.dtype) return std::nullopt;
+    if (takes_spaced_ && spacing_of(request.block.size, tensor.strides(), size_of(request.dtype))) {
+      return array(piece).place + (address(piece, request.block) - TensorAccess::state(tensor)->data);
+    }
     return array(piece).flat(region(piece, request.block));
   }
 
@@ -279,7 +285,8 @@ class Builder {
     for (const int index : indices) count += requests[index].block.numel();
     const Place place = direct ? *direct : take(first.round, count * size_of(first.dtype));
     round(first.round);
-    messages_.push_back({is_send, member, first.round, place, count, first.dtype});
+    messages_.push_back({is_send, member, first.round, place, indices.size() == 1 ? first.block.size : Shape{count},
+                         direct ? array(direct->buffer - kHalves).strides : Shape(), first.dtype});
     return place;
   }
 
@@ -297,6 +304,7 @@ class Builder {
   }
 
   void unpack(const Chunk& chunk, std::vector<Place> terms, DType dtype) {
+    if (terms[0].buffer >= kHalves) return;  // It has landed in its piece.
     const Array to = array(chunk.fetch->piece);
     const Region part = region(chunk.fetch->piece, chunk.block);
     const std::optional<Place> flat = to.flat(part);
@@ -318,6 +326,7 @@ class Builder {
   }
 
   const int self_, members_;
+  const bool takes_spaced_;  // Sends and recvs step over the gaps between long rows.
   const Inventory& inventory_;
   Pipeline pipeline_;
   std::vector<ScratchSpace> scratch_;  // For each round.
@@ -330,7 +339,8 @@ class Builder {
 absl::StatusOr<Pipeline> Pipeline::build(const ProcessGroup& group, Device device, const Inventory& inventory,
                                          const Shopping& shopping, const Schedule& schedule, const Requests& asked,
                                          const std::vector<Bundle>& bundles) {
-  Builder builder(device, inventory, group.rank().value(), group.size());
+  Builder builder(device, inventory, group.rank().value(), group.size(),
+                  device.is_cpu() && !GroupAccess::channel(group)->spans_hosts());
   for (const auto& [member, requests] : asked) builder.add_sends(member, requests);
   builder.add_receives(schedule);
   for (const Bundle& bundle : bundles) builder.add_bundle(bundle);

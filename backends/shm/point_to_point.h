@@ -14,7 +14,8 @@ namespace meshcomm::internal::shm {
 //  - if either is, the bytes are copied once, by the side that can reach both, or half by each;
 //  - otherwise they go in chunks through the sender's send slots. Only a message that has been answered gets the
 //    slots, so a receiver that is late never holds up one that is ready.
-// The receiver marks the message received, and only then does a large send end.
+// The receiver marks the message received, and only then does a large send end. Either buffer of a large message may
+// have gaps, which whoever copies steps over.
 class PointToPoint {
  public:
   explicit PointToPoint(Endpoint& endpoint) : endpoint_(endpoint), sent_(endpoint.size()), received_(endpoint.size()) {}

@@ -7,6 +7,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "meshcomm/core/spacing.h"
+
 namespace meshcomm::internal::shm {
 
 inline constexpr int64_t kLine = 64;
@@ -69,6 +71,7 @@ struct alignas(kLine) Envelope {
   uint64_t fingerprint;
   int64_t source;  // The sender's buffer.
   std::byte payload[kEnvelopeBytes];
+  Spacing spacing;  // Of `source`.
 };
 
 struct Lane {
@@ -79,6 +82,7 @@ struct Lane {
   // The receiver's.
   alignas(kApart) std::atomic<uint64_t> answered;  // The message that `target` is for.
   int64_t target;                                  // The receiver's buffer.
+  Spacing spacing;                                 // Of `target`.
   std::atomic<uint64_t> chunks_read;
   std::atomic<uint64_t> received;
 };

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <random>
 
 #include "meshcomm/backends/shm/tuning.h"
 #include "meshcomm/core/bulk_copy.h"
@@ -173,6 +174,35 @@ TEST_CASE("the sends and recvs of a batch cannot deadlock on their order") {
     EXPECT_OK(VALUE(world.group().start(ops)).wait());
     for (const auto& [tensor, values] : expected) EXPECT_EQ(values_of(tensor), values);
     EXPECT_EQ(values_of(count), Ints{4});
+  });
+}
+
+TEST_CASE("a message steps over the gaps between long rows, on either side and in any memory", "[cpu]") {
+  on_ranks(2, [](const World& world) {
+    std::mt19937 random(5);
+    const bool sends = world.rank() == GlobalRank(0);
+    for (int trial = 0; trial < 60; ++trial) {
+      // The first outgrows the cache.
+      const Shape shape = {trial == 0 ? 700 : 1 + static_cast<int64_t>(random() % 90), 3,
+                           trial == 0 ? 515 : 30 + static_cast<int64_t>(random() % 300)};
+      // Each side has no gaps, or gaps after each entry of dim 0, or after each of dim 1; and is mapped or not.
+      const uint32_t choices = random() >> (sends ? 0 : 8);
+      const int gapped_dim = static_cast<int>(choices % 256 / 2 % 3);
+      Shape padded = shape;
+      padded[gapped_dim] += 2;
+      const int64_t numel = padded[0] * padded[1] * padded[2];
+      const Tensor plain = VALUE(Tensor::from_vector(Ints(numel, -1), padded));
+      const Tensor whole = choices % 2 == 0 ? plain : VALUE(world.empty(padded, DType::int64));
+      EXPECT_OK(whole.copy_from(plain));
+      const Tensor view = VALUE(whole.narrow(gapped_dim, 1, shape[gapped_dim]));
+
+      const Ints payload = iota(view.numel(), trial);
+      if (sends) EXPECT_OK(view.copy_from(VALUE(Tensor::from_vector(payload, shape))));
+      EXPECT_OK(sends ? world.group().send(view, GlobalRank(1)) : world.group().recv(view, GlobalRank(0)));
+      EXPECT(values_of(view) == payload);
+      const Ints all = values_of(whole);
+      EXPECT_EQ(std::count(all.begin(), all.end(), -1), numel - view.numel());
+    }
   });
 }
 
