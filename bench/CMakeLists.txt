@@ -1,5 +1,7 @@
+include_directories(${PROJECT_SOURCE_DIR})
+
 add_library(meshcomm_perf STATIC perf/collectives.cc perf/driver.cc perf/flags.cc perf/report.cc perf/test_data.cc)
-target_include_directories(meshcomm_perf PUBLIC ${PROJECT_SOURCE_DIR})
+target_include_directories(meshcomm_perf INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(meshcomm_perf PRIVATE MESHCOMM_VERSION="${PROJECT_VERSION}")
 target_link_libraries(meshcomm_perf PUBLIC meshcomm::meshcomm PRIVATE absl::str_format CLI11::CLI11
                                                                       nlohmann_json::nlohmann_json)
@@ -28,7 +30,6 @@ add_executable(machine_limits peers/machine_limits.cc)
 target_link_libraries(machine_limits PRIVATE meshcomm::meshcomm Threads::Threads)
 
 add_executable(reshard_perf reshard_perf.cc reshard/model.cc reshard/overheads.cc)
-target_include_directories(reshard_perf PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(reshard_perf PRIVATE meshcomm::meshcomm absl::str_format CLI11::CLI11)
 install(TARGETS reshard_perf)
 

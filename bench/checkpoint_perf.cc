@@ -5,18 +5,17 @@
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
-#include <algorithm>
 #include <cstring>
 #include <iostream>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/time/clock.h"
+#include "bench/timing.h"
 #include "meshcomm/core/errors.h"
 #include "meshcomm/core/file_descriptor.h"
 #include "meshcomm/meshcomm.h"
 
-namespace meshcomm {
+namespace meshcomm::bench {
 namespace {
 
 namespace fs = std::filesystem;
@@ -100,22 +99,13 @@ class Bench {
 
   // The median milliseconds of each step. `prepare` comes before each, and is not timed.
   absl::StatusOr<std::vector<double>> time(const Step& prepare, const std::vector<Step>& steps) const {
-    std::vector<std::vector<double>> times(steps.size());
-    for (int repeat = 0; repeat < flags_.repeats; ++repeat) {
-      for (size_t step = 0; step < steps.size(); ++step) {
-        MESHCOMM_RETURN_IF_ERROR(prepare());
-        MESHCOMM_RETURN_IF_ERROR(group_.barrier());
-        const absl::Time began = absl::Now();
-        MESHCOMM_RETURN_IF_ERROR(steps[step]());
-        MESHCOMM_ASSIGN_OR_RETURN(times[step].emplace_back(), largest(absl::ToDoubleMilliseconds(absl::Now() - began)));
-      }
-    }
-    std::vector<double> medians;
-    for (std::vector<double>& of_step : times) {
-      std::sort(of_step.begin(), of_step.end());
-      medians.push_back(of_step[of_step.size() / 2]);
-    }
-    return medians;
+    return medians_in_turn({steps.size(), flags_.repeats}, [&](size_t step) -> absl::StatusOr<double> {
+      MESHCOMM_RETURN_IF_ERROR(prepare());
+      MESHCOMM_RETURN_IF_ERROR(group_.barrier());
+      const Clock::time_point began = Clock::now();
+      MESHCOMM_RETURN_IF_ERROR(steps[step]());
+      return largest(1e3 * seconds_since(began));
+    });
   }
 
   absl::Status clear_scratch() const {
@@ -225,11 +215,11 @@ absl::Status run(const Flags& flags) {
 }
 
 }  // namespace
-}  // namespace meshcomm
+}  // namespace meshcomm::bench
 
 int main(int argc, char** argv) {
   CLI::App app("Times saving and loading a model's CPU shards. Start it under `meshcomm run`.", "checkpoint_perf");
-  meshcomm::Flags flags;
+  meshcomm::bench::Flags flags;
   app.add_option("model", flags.model, "A checkpoint or a Hugging Face model directory")->required();
   app.add_option("--directory", flags.directory, "Where to write meanwhile")->capture_default_str();
   app.add_option("--repeats", flags.repeats, "Of each timing")->capture_default_str()->check(CLI::PositiveNumber);
@@ -237,7 +227,7 @@ int main(int argc, char** argv) {
   app.add_option("--load-dim", flags.load_dim, "Only time loading the model, sharded along this dim")
       ->check(CLI::Range(-1, 0));
   CLI11_PARSE(app, argc, argv);
-  const absl::Status status = meshcomm::run(flags);
+  const absl::Status status = meshcomm::bench::run(flags);
   if (!status.ok()) absl::FPrintF(stderr, "checkpoint_perf: %s\n", status.ToString());
   return status.ok() ? 0 : 1;
 }

@@ -1,12 +1,11 @@
 // What meshcomm itself costs on a GPU: its pack kernel beside cudaMemcpy, and a call's host time beside NCCL's own.
-#include <algorithm>
-#include <chrono>
 #include <iostream>
 #include <numeric>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "bench/perf/raw_gpu.h"
+#include "bench/timing.h"
 
 namespace meshcomm::bench {
 namespace {
@@ -17,33 +16,22 @@ constexpr char kUsage[] =
 constexpr int kMostMib = 2048;
 
 using Action = std::function<absl::Status()>;
-using Clock = std::chrono::steady_clock;
 
 struct Rounds {
   int count, calls;
   bool includes_gpu_time;
 };
 
-// The median microseconds for one call of each action. They take turns, so that a change of clocks affects all alike.
+// The median microseconds for one call of each action.
 absl::StatusOr<std::vector<double>> time_beside(RawGpu& gpu, const std::vector<Action>& actions, const Rounds& rounds) {
-  std::vector<std::vector<double>> samples(actions.size());
-  for (int round = -1; round < rounds.count; ++round) {  // The first is a warm-up.
-    for (size_t index = 0; index < actions.size(); ++index) {
-      const Clock::time_point began = Clock::now();
-      for (int call = 0; call < rounds.calls; ++call) MESHCOMM_RETURN_IF_ERROR(actions[index]());
-      const Clock::time_point queued = Clock::now();
-      MESHCOMM_RETURN_IF_ERROR(gpu.synchronize());
-      const std::chrono::duration<double, std::micro> taken =
-          (rounds.includes_gpu_time ? Clock::now() : queued) - began;
-      if (round >= 0) samples[index].push_back(taken.count() / rounds.calls);
-    }
-  }
-  std::vector<double> medians;
-  for (std::vector<double>& times : samples) {
-    std::sort(times.begin(), times.end());
-    medians.push_back(times[times.size() / 2]);
-  }
-  return medians;
+  const auto time_turn = [&](size_t index) -> absl::StatusOr<double> {
+    const Clock::time_point began = Clock::now();
+    for (int call = 0; call < rounds.calls; ++call) MESHCOMM_RETURN_IF_ERROR(actions[index]());
+    const double until_queued = seconds_since(began);
+    MESHCOMM_RETURN_IF_ERROR(gpu.synchronize());
+    return 1e6 * (rounds.includes_gpu_time ? seconds_since(began) : until_queued) / rounds.calls;
+  };
+  return medians_in_turn({.contenders = actions.size(), .rounds = rounds.count, .warms_up = true}, time_turn);
 }
 
 // Packs the left half of each row of `wide`, and unpacks that into the right half.

@@ -4,12 +4,12 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 #include <iostream>
 
 #include "absl/strings/str_format.h"
 #include "bench/perf/collectives.h"
+#include "bench/timing.h"
 
 namespace meshcomm::bench {
 namespace {
@@ -23,34 +23,21 @@ constexpr char kUsage[] =
     "  overlap  A started 16 MiB broadcast behind compute; run it unbound\n";
 
 using Action = std::function<absl::Status()>;
-using Clock = std::chrono::steady_clock;
-
-double microseconds_since(Clock::time_point start) {
-  return std::chrono::duration<double, std::micro>(Clock::now() - start).count();
-}
 
 // Microseconds a call of each action, which goes through about `bytes`.
 absl::StatusOr<std::vector<double>> time_beside(const World& world, int64_t bytes, const std::vector<Action>& actions) {
   const int rounds = bytes > 32 << 20 ? 3 : 9;
   const int64_t calls = 2 + (2 << 20) / (bytes + 2048);
-  std::vector<std::vector<double>> samples(actions.size());
-  for (int round = -1; round < rounds; ++round) {  // The first is a warm-up.
-    for (size_t index = 0; index < actions.size(); ++index) {
-      MESHCOMM_RETURN_IF_ERROR(world.group().barrier());
-      const Clock::time_point began = Clock::now();
-      for (int64_t call = 0; call < calls; ++call) MESHCOMM_RETURN_IF_ERROR(actions[index]());
-      double each = microseconds_since(began) / static_cast<double>(calls);
-      MESHCOMM_ASSIGN_OR_RETURN(const Tensor view, Tensor::view(&each, {}, DType::float64, Device::cpu()));
-      MESHCOMM_RETURN_IF_ERROR(world.group().all_reduce(view, ReduceOp::max));
-      if (round >= 0) samples[index].push_back(each);
-    }
-  }
-  std::vector<double> medians;
-  for (std::vector<double>& times : samples) {
-    std::sort(times.begin(), times.end());
-    medians.push_back(times[rounds / 2]);
-  }
-  return medians;
+  const auto time_turn = [&](size_t index) -> absl::StatusOr<double> {
+    MESHCOMM_RETURN_IF_ERROR(world.group().barrier());
+    const Clock::time_point began = Clock::now();
+    for (int64_t call = 0; call < calls; ++call) MESHCOMM_RETURN_IF_ERROR(actions[index]());
+    double each = 1e6 * seconds_since(began) / static_cast<double>(calls);
+    MESHCOMM_ASSIGN_OR_RETURN(const Tensor view, Tensor::view(&each, {}, DType::float64, Device::cpu()));
+    MESHCOMM_RETURN_IF_ERROR(world.group().all_reduce(view, ReduceOp::max));
+    return each;
+  };
+  return medians_in_turn({.contenders = actions.size(), .rounds = rounds, .warms_up = true}, time_turn);
 }
 
 absl::StatusOr<Tensor> zeros(const World& world, bool shared, Dims shape, DType dtype) {

@@ -1,8 +1,7 @@
 // How long jobs take to start.
 //
 //   join_perf launch LAUNCHER...   From starting `LAUNCHER... join_perf` to the end of the ranks' first collective.
-//   join_perf clients COUNT        COUNT waiting processes, as hosts of 8, from a signal until all have the member
-//   table.
+//   join_perf clients COUNT        COUNT waiting processes, as hosts of 8, from a signal until all have joined.
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>

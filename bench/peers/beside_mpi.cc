@@ -8,18 +8,19 @@
 #include <mpi.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <cstring>
 #include <functional>
 
 #include "absl/strings/str_split.h"
+#include "bench/timing.h"
 
 namespace {
 
 using meshcomm::DType;
 using meshcomm::GroupRank;
 using meshcomm::Tensor;
+namespace bench = meshcomm::bench;
 
 void require(bool condition, const std::string& problem) {
   if (condition) return;
@@ -76,17 +77,15 @@ constexpr int64_t kStaysInCacheBytes = 8 << 20;
 struct Contender {
   Tensor in, out;
   std::function<void(int root)> call;
-  std::vector<double> microseconds = {};
 };
 
 // Of the slowest rank.
 template <class Step>
 double microseconds_each(int iterations, Step step) {
   MPI_Barrier(MPI_COMM_WORLD);
-  const auto began = std::chrono::steady_clock::now();
+  const auto began = bench::Clock::now();
   for (int iteration = 0; iteration < iterations; ++iteration) step(iteration);
-  double each =
-      std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - began).count() / iterations;
+  double each = 1e6 * bench::seconds_since(began) / iterations;
   MPI_Allreduce(MPI_IN_PLACE, &each, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
   return each;
 }
@@ -146,17 +145,11 @@ void time_cell(const meshcomm::World& world, const Operation& operation, int64_t
   }
   // A few milliseconds a turn, which is short beside the time that a virtual machine leaves its cores in one place.
   const int iterations = world.size() * static_cast<int>(1 + (4 << 20) / (bytes + 2048));
-  for (int round = 0; round < rounds; ++round) {
-    for (Contender& contender : contenders) {
-      contender.microseconds.push_back(time_round(world, operation, contender, iterations));
-    }
-  }
+  const auto time_turn = [&](size_t index) { return time_round(world, operation, contenders[index], iterations); };
+  const std::vector<double> medians = value_of(bench::medians_in_turn({contenders.size(), rounds}, time_turn));
   if (world.rank().value() != 0) return;
   std::printf("%s %d", operation.name, whole * 4);
-  for (Contender& contender : contenders) {
-    std::sort(contender.microseconds.begin(), contender.microseconds.end());
-    std::printf(" %.4f", contender.microseconds[rounds / 2]);
-  }
+  for (const double microseconds : medians) std::printf(" %.4f", microseconds);
   std::printf("\n");
   std::fflush(stdout);
 }

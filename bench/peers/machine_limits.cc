@@ -1,7 +1,6 @@
 // What the hardware allows between the first two cores that this process may use. Prints a name and a value a line.
 #include <sched.h>
 
-#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cstdio>
@@ -9,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "bench/timing.h"
 #include "meshcomm/core/bulk_copy.h"
 
 namespace {
@@ -54,8 +54,7 @@ double seconds_on(const std::vector<int>& cores, const std::function<void(int)>&
     threads.reserve(cores.size());
     for (int index = 0; index < std::ssize(cores); ++index) threads.emplace_back(take_part, index);
   }
-  std::sort(times.begin(), times.end());
-  return times[kRounds / 2];
+  return meshcomm::bench::median(times);
 }
 
 double round_trip_seconds(const std::vector<int>& pair) {

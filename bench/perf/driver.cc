@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 #include <iostream>
 #include <numeric>
@@ -13,6 +12,7 @@
 #include "bench/perf/raw_gpu.h"
 #include "bench/perf/report.h"
 #include "bench/perf/test_data.h"
+#include "bench/timing.h"
 
 namespace meshcomm::bench {
 namespace {
@@ -125,11 +125,11 @@ class Driver {
     MESHCOMM_RETURN_IF_ERROR(repeat(call, library, flags_.warm_up_iterations));
     MESHCOMM_RETURN_IF_ERROR(world_.group().barrier());
     const int64_t calls = int64_t{flags_.iterations} * flags_.aggregated;
-    const auto began = std::chrono::steady_clock::now();
+    const auto began = Clock::now();
     MESHCOMM_RETURN_IF_ERROR(repeat(call, library, calls));
-    const std::chrono::duration<double, std::micro> elapsed = std::chrono::steady_clock::now() - began;
+    const double microseconds = 1e6 * seconds_since(began) / static_cast<double>(calls);
 
-    MESHCOMM_ASSIGN_OR_RETURN(const std::vector<double> times, from_all(elapsed.count() / static_cast<double>(calls)));
+    MESHCOMM_ASSIGN_OR_RETURN(const std::vector<double> times, from_all(microseconds));
     MESHCOMM_ASSIGN_OR_RETURN(const std::vector<int64_t> wrongs, from_all(wrong));
     const double by_average[] = {times[0], std::accumulate(times.begin(), times.end(), 0.0) / world_.size(),
                                  *std::min_element(times.begin(), times.end()),

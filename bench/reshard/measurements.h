@@ -1,10 +1,9 @@
 // Each prints a table of medians over `rounds` timings.
 #pragma once
 
-#include <algorithm>
-#include <chrono>
 #include <vector>
 
+#include "bench/timing.h"
 #include "meshcomm/meshcomm.h"
 
 namespace meshcomm::bench {
@@ -13,21 +12,12 @@ absl::Status time_plans(int rounds);
 absl::Status time_copies(int rounds);
 absl::Status time_model(int rounds);
 
-inline double median(std::vector<double> values) {
-  std::sort(values.begin(), values.end());
-  return values[values.size() / 2];
-}
-
-inline double seconds_since(std::chrono::steady_clock::time_point start) {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
 // The slowest rank's seconds for `body`.
 template <typename Body>
 absl::StatusOr<double> time_on_all(const World& world, const Body& body) {
   MESHCOMM_ASSIGN_OR_RETURN(const Tensor probe, world.empty({1}, DType::uint8));
   MESHCOMM_RETURN_IF_ERROR(world.group().barrier());
-  const auto start = std::chrono::steady_clock::now();
+  const auto start = Clock::now();
   MESHCOMM_RETURN_IF_ERROR(body());
   MESHCOMM_RETURN_IF_ERROR(probe.to(Device::cpu()).status());  // Waits for a GPU's stream.
   MESHCOMM_ASSIGN_OR_RETURN(Tensor seconds, Tensor::from_vector<double>({seconds_since(start)}, {}));

@@ -33,7 +33,7 @@ absl::Status time_plan(const Side& from, const Side& to, int rounds) {
   for (int step = 0; step <= 7; ++step) {
     std::vector<double> times;
     for (int round = 0; round < rounds; ++round) {
-      const auto start = std::chrono::steady_clock::now();
+      const auto start = Clock::now();
       MESHCOMM_RETURN_IF_ERROR(Plan::create(source, target, DType::bfloat16, GlobalRank(last * step / 7)).status());
       times.push_back(seconds_since(start));
     }
