@@ -7,6 +7,7 @@
 #include <iostream>
 
 #include "absl/strings/numbers.h"
+#include "common/program.h"
 #include "meshcomm/meshcomm.h"
 #include "network.h"
 
@@ -62,12 +63,9 @@ absl::StatusOr<int> resume(const World& world, const path& directory, StateDict&
   return step;
 }
 
-absl::Status train(const path& directory, int steps) {
-  // The arithmetic in network.cc is plain C++.
-  MESHCOMM_ASSIGN_OR_RETURN(const World world, World::from_env({.device = Device::cpu()}));
+absl::Status train(const World& world, const path& directory, int steps, std::ostream& out) {
   MESHCOMM_ASSIGN_OR_RETURN(const DeviceMesh mesh, DeviceMesh::create(world, {{"fsdp", -1}}));
   MESHCOMM_ASSIGN_OR_RETURN(const ProcessGroup group, mesh.group("fsdp"));
-  std::ostream out(world.rank() == GlobalRank(0) ? std::cout.rdbuf() : nullptr);
   MESHCOMM_ASSIGN_OR_RETURN(StateDict state, describe_state(mesh));
   MESHCOMM_ASSIGN_OR_RETURN(const int steps_done, resume(world, directory, state, out));
 
@@ -105,8 +103,7 @@ absl::Status train(const path& directory, int steps) {
     MESHCOMM_ASSIGN_OR_RETURN(saving,
                               checkpoint::start_save(group, directory / ("step-" + number), state, {{"step", number}}));
   }
-  if (saving) MESHCOMM_RETURN_IF_ERROR(saving->wait());
-  return world.close();
+  return saving ? saving->wait() : absl::OkStatus();
 }
 
 }  // namespace
@@ -119,7 +116,9 @@ int main(int argc, char** argv) {
                  "Trains until STEPS steps (1 or more) are done, going on from the last checkpoint in DIRECTORY.\n";
     return 2;
   }
-  const absl::Status status = train_fsdp::train(argv[1], steps);
-  if (!status.ok()) std::cerr << "train_fsdp: " + std::string(status.message()) + "\n";
-  return status.ok() ? 0 : 1;
+  const auto body = [&](const meshcomm::World& world, std::ostream& out) {
+    return train_fsdp::train(world, argv[1], steps, out);
+  };
+  // The arithmetic in network.cc is plain C++.
+  return examples::run_on_every_rank("train_fsdp", {.device = meshcomm::Device::cpu()}, body);
 }

@@ -92,6 +92,16 @@ TEST_CASE("training that loses a rank is restarted, and finishes from its last c
   expect_like_unbroken(training, steps, 0);
 }
 
+TEST_CASE("a failure that all ranks share is reported once", "[cpu]") {
+  const TemporaryDirectory directory;
+  write_file(directory / "step-1" / "notes.txt", "in the way");
+  const Outcome outcome = run_program({MESHCOMM_COMMAND, "run", "-n", "3", TRAIN_FSDP, directory.path(), "1"});
+  INFO(outcome.output);
+  CHECK(outcome.exit_code == 1);
+  CHECK(outcome.output.find("train_fsdp: ") != std::string::npos);
+  CHECK(outcome.output.find("train_fsdp: ") == outcome.output.rfind("train_fsdp: "));
+}
+
 TEST_CASE("training learns, with no launcher too", "[cpu]") {
   const TemporaryDirectory directory;
   const Outcome outcome = run_program({TRAIN_FSDP, directory / "new", "600"});
