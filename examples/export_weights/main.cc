@@ -81,6 +81,11 @@ absl::StatusOr<Job> prepare(const Arguments& arguments, int world_size) {
   MESHCOMM_ASSIGN_OR_RETURN(job.model, checkpoint::describe(job.path));
   if (job.model.empty()) return absl::InvalidArgumentError(absl::StrCat(job.path.string(), " holds no tensors."));
   MESHCOMM_ASSIGN_OR_RETURN(job.stored, StoredBytes::open(job.path));
+  for (const auto& [name, tensor] : job.model) {
+    if (job.stored.has_whole(name, std::get<Tensor>(tensor).nbytes())) continue;
+    return absl::InvalidArgumentError(absl::StrCat("no file of ", job.path.string(), " has all of ", name,
+                                                   " to compare with. Run `meshcomm checkpoint merge` on it first."));
+  }
   return job;
 }
 

@@ -111,6 +111,11 @@ absl::StatusOr<StoredBytes> StoredBytes::open(const fs::path& model) try {
   return absl::DataLossError(absl::StrCat("could not read ", model.string(), " to compare with: ", error.what()));
 }
 
+bool StoredBytes::has_whole(const std::string& name, int64_t bytes) const {
+  const auto found = ranges_.find(name);
+  return found != ranges_.end() && found->second.end - found->second.begin == bytes;
+}
+
 absl::Status StoredBytes::compare(const std::string& name, const meshcomm::Tensor& tensor) const try {
   const auto& [file, begin, end] = ranges_.at(name);
   if (tensor.nbytes() != end - begin) {

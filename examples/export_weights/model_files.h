@@ -18,6 +18,9 @@ class StoredBytes {
   // `model` is a path that checkpoint::describe has accepted.
   static absl::StatusOr<StoredBytes> open(const std::filesystem::path& model);
 
+  // False where a checkpoint has the tensor in pieces, or only under a name that it is tied to.
+  bool has_whole(const std::string& name, int64_t bytes) const;
+
   // DataLoss, with the first byte that differs, unless `tensor`, which is row-major and on the CPU, is as stored.
   absl::Status compare(const std::string& name, const meshcomm::Tensor& tensor) const;
 

@@ -95,6 +95,7 @@ TEST_CASE("the main job exports any model's directory, on any pp x tp mesh") {
 TEST_CASE("a bad flag, mesh or model gets one message", "[cpu]") {
   const TemporaryDirectory directory;
   const std::string cut = write_file(directory / "cut.safetensors", safetensors(kMixedModel).substr(0, 1500));
+  require_all_ok({run_program({MESHCOMM_COMMAND, "run", "-n", "2", TRAIN_FSDP, directory / "sharded", "1"})});
   const std::vector<std::pair<std::vector<std::string>, std::string>> cases = {
       {{"--mseh"}, "--mseh"},
       {{"--mesh", "pp=2,tp=4"}, "meshcomm run -n 8"},
@@ -103,6 +104,7 @@ TEST_CASE("a bad flag, mesh or model gets one message", "[cpu]") {
       {{"--mesh", "2x2"}, "export_weights: "},
       {{directory / "absent"}, "absent: No such file"},
       {{cut}, "cut.safetensors cannot be loaded"},
+      {{directory / "sharded/step-1"}, "meshcomm checkpoint merge"},
   };
   for (const auto& bad : cases) {
     const Outcome outcome = run_job(4, bad.first);
