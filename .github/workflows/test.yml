@@ -5,10 +5,11 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 120 # Nothing is cached, so clang-tidy reads every source.
     container:
       image: debian:12
-      options: --init
+      # Without these rights, the tests on hosts made of network namespaces would all be skipped.
+      options: --init --cap-add SYS_ADMIN --cap-add NET_ADMIN --security-opt apparmor=unconfined
     steps:
       # Without git, the checkout is an archive, and the linters find their files through git.
       - run: apt-get update && apt-get install -y --no-install-recommends git ca-certificates
