@@ -1,8 +1,8 @@
 find_package(Catch2 REQUIRED)
 include(Catch)
 
-add_library(meshcomm_test_support STATIC support/checks.cc support/hosts.cc support/processes.cc support/ranks.cc
-                                         support/tensors.cc)
+add_library(meshcomm_test_support STATIC support/checks.cc support/gate.cc support/hosts.cc support/processes.cc
+                                         support/ranks.cc support/tensors.cc)
 target_include_directories(meshcomm_test_support PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(meshcomm_test_support PUBLIC meshcomm::meshcomm Catch2::Catch2WithMain Threads::Threads)
 target_precompile_headers(meshcomm_test_support PRIVATE ${MESHCOMM_COMMON_HEADERS} <random> <tests/support/catch.h>)

@@ -1,7 +1,5 @@
 #include "tests/diagnosis/backends.h"
 
-#include <sys/mman.h>
-
 #include <filesystem>
 #include <fstream>
 
@@ -53,19 +51,6 @@ ProcessGroup warm_group(const World& world, const std::vector<int>& members) {
 void require_ok_but(int rank, std::vector<Outcome> outcomes) {
   outcomes[rank] = {};
   require_all_ok(outcomes);
-}
-
-std::shared_ptr<void> map_shared(size_t bytes) {
-  void* const pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  EXPECT(pages != MAP_FAILED);
-  return {pages, [bytes](void* mapped) { munmap(mapped, bytes); }};
-}
-
-void Gate::await(int arrivals) const {
-  for (const absl::Time deadline = absl::Now() + absl::Minutes(1); *count_ < arrivals;) {
-    EXPECT(absl::Now() < deadline);
-    absl::SleepFor(absl::Milliseconds(5));
-  }
 }
 
 Holdings holdings() {

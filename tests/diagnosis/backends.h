@@ -1,12 +1,11 @@
 // One test for every backend.
 #pragma once
 
-#include <atomic>
-#include <memory>
 #include <string>
 
 #include "meshcomm/meshcomm.h"
 #include "tests/support/catch.h"
+#include "tests/support/gate.h"
 #include "tests/support/ranks.h"
 #include "tests/support/tensors.h"
 
@@ -37,28 +36,6 @@ inline int rank_of(const World& world) { return world.rank().value(); }
 inline std::string culprit(int rank) { return "global rank " + std::to_string(rank) + " on "; }
 inline bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string::npos; }
 void require_ok_but(int rank, std::vector<Outcome> outcomes);
-
-// A `T` of zeros that the processes forked after this call share.
-std::shared_ptr<void> map_shared(size_t bytes);
-template <typename T>
-std::shared_ptr<T> shared_with_forks() {
-  return std::static_pointer_cast<T>(map_shared(sizeof(T)));
-}
-
-// Lets processes wait for each other outside the library.
-class Gate {
- public:
-  void arrive() const { ++*count_; }
-  void await(int arrivals) const;  // Fails after a minute.
-  // Unlike a barrier, it returns only when every rank is out of its last call, which a fault can then no longer fail.
-  void meet(const World& world) const {
-    arrive();
-    await(world.size());
-  }
-
- private:
-  std::shared_ptr<std::atomic<int>> count_ = shared_with_forks<std::atomic<int>>();
-};
 
 // What this process holds now.
 struct Holdings {

@@ -1,7 +1,5 @@
 #include "tests/nccl/gpus.h"
 
-#include "absl/time/clock.h"
-
 namespace meshcomm::test {
 
 Job gpu_job(int size, const simulator::Options& options, const std::vector<std::string>& variables) {
@@ -24,14 +22,6 @@ Stream new_stream(const World& world) {
   CUDA_OK(set_device(world.device().index()));
   CUDA_OK(stream_create_with_priority(&stream, cudaStreamNonBlocking, 0));
   return stream;
-}
-
-void eventually(const std::function<bool()>& condition) {
-  const absl::Time deadline = absl::Now() + absl::Seconds(30);
-  while (!condition()) {
-    EXPECT(absl::Now() < deadline);
-    absl::SleepFor(absl::Milliseconds(1));
-  }
 }
 
 absl::Status await_failure(const ProcessGroup& group) {

@@ -5,6 +5,7 @@
 #include "meshcomm/core/cuda/cuda_api.h"
 #include "tests/simulator/simulator.h"
 #include "tests/support/catch.h"
+#include "tests/support/gate.h"
 #include "tests/support/ranks.h"
 #include "tests/support/tensors.h"
 
@@ -25,8 +26,6 @@ inline Tensor filled(const World& world, int64_t count, int64_t value) {
 }
 inline Ints values_on(Stream stream, const Tensor& tensor) { return VALUE(tensor.to_vector<int64_t>({stream})); }
 
-// Fails if `condition` has not come true within half a minute.
-void eventually(const std::function<bool()>& condition);
 // The failure that the watchdog gives the group, with no call to prompt it.
 absl::Status await_failure(const ProcessGroup& group);
 

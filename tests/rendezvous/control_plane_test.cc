@@ -58,7 +58,7 @@ TEST_CASE("random traffic arrives whole and in order, and before the sender's de
 
 TEST_CASE("what a rank sent just before leaving is kept for one that starts later") {
   const Spread spread = GENERATE(Spread::one_host, Spread::many_hosts);
-  const Counter left;
+  const Gate left;
   const std::string large(8 << 20, 'x');
   require_all_ok(run_planes(2, spread, [&](ControlPlane& plane, int rank) {
     if (rank == 0) {
@@ -69,16 +69,16 @@ TEST_CASE("what a rank sent just before leaving is kept for one that starts late
       plane.leave(absl::DataLossError("the disk is gone."));
       EXPECT_ERROR(receive(plane, 1), kFailedPrecondition, "closed");
       EXPECT_ERROR(plane.ask({GlobalRank(1)}, "", absl::InfiniteFuture())[0], kFailedPrecondition, "closed");
-      return left.add();
+      return left.arrive();
     }
     left.await(1);
     std::vector<std::string> events;
-    const Counter departed;
+    const Gate departed;
     plane.start({.on_notice = [&](GlobalRank, const std::string& notice) { events.push_back(notice); },
                  .on_departure =
                      [&](GlobalRank peer) {
                        events.push_back(to_string(peer));
-                       departed.add();
+                       departed.arrive();
                      }});
     departed.await(1);
     EXPECT_EQ(events, std::vector<std::string>{"last words", "GlobalRank(0)"});
@@ -107,14 +107,14 @@ TEST_CASE("a killed rank is said to have died, after all that it sent") {
 
 TEST_CASE("a rank that went before any link was made is reported when first asked for") {
   const Spread spread = GENERATE(Spread::one_host, Spread::many_hosts);
-  const Counter left;
+  const Gate left;
   const auto body = [&](ControlPlane& plane, int rank) {
     plane.start({});
     if (rank == 0) raise(SIGKILL);
     EXPECT_ERROR(receive(plane, 0), kUnavailable, "global rank 0 on ", spread == Spread::one_host ? "died:" : "died");
     if (rank == 1) {
       plane.leave(plane.peer_status(GlobalRank(0)));
-      return left.add();
+      return left.arrive();
     }
     left.await(1);
     EXPECT_ERROR(receive(plane, 1), kUnavailable, "global rank 1 on ",
@@ -124,7 +124,7 @@ TEST_CASE("a rank that went before any link was made is reported when first aske
 }
 
 TEST_CASE("questions are answered by those who can, and a stopped or unstarted rank is only late") {
-  const Counter asked;
+  const Gate asked;
   const auto body = [&](ControlPlane& plane, int rank) {
     if (rank == 2) asked.await(1);
     if (rank == 3) raise(SIGSTOP);
@@ -138,7 +138,7 @@ TEST_CASE("questions are answered by those who can, and a stopped or unstarted r
     }
     EXPECT_OK(plane.peer_status(GlobalRank(2)));
     EXPECT_OK(plane.peer_status(GlobalRank(3)));
-    asked.add();
+    asked.arrive();
     const auto answers = plane.ask({GlobalRank(2), GlobalRank(1)}, "new", absl::Now() + kPatience);
     EXPECT_EQ(VALUE(answers[0]), "new 02");
     EXPECT_EQ(VALUE(answers[1]), "new 01");
@@ -149,7 +149,7 @@ TEST_CASE("questions are answered by those who can, and a stopped or unstarted r
 
 TEST_CASE("a forked child neither harms its parent's links nor hides its death") {
   const Spread spread = GENERATE(Spread::one_host, Spread::many_hosts);
-  const Counter noticed;
+  const Gate noticed;
   const auto body = [&](ControlPlane& plane, int rank) {
     plane.start({});
     if (rank == 0) {
@@ -168,7 +168,7 @@ TEST_CASE("a forked child neither harms its parent's links nor hides its death")
     }
     if (rank == 2) noticed.await(1);  // It has no link, and must find nobody listening.
     EXPECT_ERROR(receive(plane, 0), kUnavailable, "global rank 0 on ", "died");
-    noticed.add();
+    noticed.arrive();
   };
   require_ok_but_killed(run_planes(3, spread, body), 0);
 }
@@ -176,7 +176,7 @@ TEST_CASE("a forked child neither harms its parent's links nor hides its death")
 TEST_CASE("a cut link is found by heartbeat, whether it is idle, has data in flight or is yet to be made") {
   const std::optional<Hosts> hosts = Hosts::create(2);
   if (!hosts) return;
-  const Counter step;
+  const Gate step;
   // Rank 0 is cut off from ranks 1 to 3.
   require_all_ok(run_processes(4, [&](int rank) {
     hosts->enter(rank == 0 ? 0 : 1);
@@ -186,11 +186,11 @@ TEST_CASE("a cut link is found by heartbeat, whether it is idle, has data in fli
       if (rank == 0) send(*plane, peer, "linked");
       if (rank == peer) EXPECT_OK(receive(*plane, 0));
     }
-    step.add();
+    step.arrive();
     step.await(4);
     if (rank == 0) {
       hosts->cut(0);
-      step.add();
+      step.arrive();
     }
     step.await(5);
     const absl::Time cut = absl::Now();
@@ -203,12 +203,12 @@ TEST_CASE("a cut link is found by heartbeat, whether it is idle, has data in fli
 }
 
 TEST_CASE("a stopped rank outlasts the heartbeat's patience, even with its buffers full") {
-  const Counter greeted;
+  const Gate greeted;
   const std::string large(32 << 20, 'x');
   require_all_ok(run_planes(3, Spread::many_hosts, [&](ControlPlane& plane, int rank) {
     plane.start({});
     greet_all(plane);
-    greeted.add();
+    greeted.arrive();
     greeted.await(3);
     if (rank == 2) {
       EXPECT(VALUE(receive(plane, 0)).payload == large);
@@ -260,7 +260,7 @@ TEST_CASE("64 ranks pass descriptors between all pairs within 1024 open files") 
 }
 
 TEST_CASE("a message that cannot travel whole gives an error in its place, and the link lives on") {
-  const Counter step;
+  const Gate step;
   require_all_ok(run_planes(2, Spread::one_host, [&](ControlPlane& plane, int rank) {
     plane.start({});
     greet_all(plane);
@@ -272,7 +272,7 @@ TEST_CASE("a message that cannot travel whole gives an error in its place, and t
     }
     EXPECT_ERROR(receive(plane, 0), kResourceExhausted, "global rank 0 on ", "256 MiB");
     limit_open_files(3);
-    step.add();
+    step.arrive();
     EXPECT_ERROR(receive(plane, 0), kResourceExhausted, "global rank 0 on ", "ulimit -n");
     limit_open_files(1024);  // UBSan cannot check a virtual call without opening a pipe.
     EXPECT_EQ(VALUE(receive(plane, 0)).payload, "next");

@@ -28,13 +28,13 @@ using Words = std::vector<std::string>;
 
 FileDescriptor connect_when_listening(const Endpoint& endpoint) {
   FileDescriptor socket;
-  await([&] { return (socket = internal::connect_to(endpoint, absl::Now() + kPatience)).valid(); });
+  eventually([&] { return (socket = internal::connect_to(endpoint, absl::Now() + kPatience)).valid(); });
   return socket;
 }
 
 internal::Frame await_frame(FrameSocket& socket) {
   std::optional<internal::Frame> frame;
-  await([&] { return (frame = socket.receive(internal::kFrameLimit)).has_value(); });
+  eventually([&] { return (frame = socket.receive(internal::kFrameLimit)).has_value(); });
   return std::move(frame).value_or(internal::Frame{});
 }
 
@@ -186,23 +186,23 @@ TEST_CASE("a bad address, rank, size or token is refused at once") {
 TEST_CASE("two processes that claim one rank are named on all, and on a rank that comes later") {
   const int claimed = GENERATE(0, 1);
   const HeldPort port;
-  const Counter told;
+  const Gate told;
   require_all_ok(run_processes(4, [&](int index) {
     if (index == 2) told.await(1);
     EXPECT_ERROR(join(port, index == 3 ? claimed : index, 3), kFailedPrecondition,
                  "two processes claim global rank " + std::to_string(claimed), "pid ");
-    told.add();
+    told.arrive();
   }));
 }
 
 TEST_CASE("ranks that disagree about the size are named on all") {
   const HeldPort port;
-  const Counter told;
+  const Gate told;
   require_all_ok(run_processes(3, [&](int rank) {
     if (rank == 1) told.await(1);  // Or it would complete a world of two.
     EXPECT_ERROR(join(port, rank, rank == 2 ? 3 : 2), kFailedPrecondition, "global rank 0 on ", "says 2",
                  "global rank 2 on ", "says 3");
-    told.add();
+    told.arrive();
   }));
 }
 
@@ -227,7 +227,7 @@ TEST_CASE("when rank 0 dies at start-up every survivor is told so, and on which 
     }
     // The last seat stays empty, and the host is killed once it has seated the others.
     [[maybe_unused]] const auto killer = std::async(std::launch::async, [&] {
-      await([&] { return answered_connections() == 3; });
+      eventually([&] { return answered_connections() == 3; });
       raise(SIGKILL);
     });
     EXPECT_OK(join(port, 0, 5, Spread::many_hosts));
@@ -238,11 +238,11 @@ TEST_CASE("when rank 0 dies at start-up every survivor is told so, and on which 
 
 TEST_CASE("another rank that goes away during rendezvous is named") {
   const HeldPort port;
-  const Counter gone;
+  const Gate gone;
   require_all_ok(run_processes(3, [&](int rank) {
     if (rank == 2) {
       take_seat(port, 2, 3);
-      return gone.add();
+      return gone.arrive();
     }
     if (rank == 1) gone.await(1);
     EXPECT_ERROR(join(port, rank, 3), kUnavailable, "global rank 2 on node7 went away during rendezvous");
@@ -258,7 +258,7 @@ TEST_CASE("a port that another program holds is reported as such") {
                           "port");
     }
     FileDescriptor client;
-    await([&] { return (client = internal::accept_from(listener)).valid(); });
+    eventually([&] { return (client = internal::accept_from(listener)).valid(); });
     const std::string reply = "HTTP/1.1 400 Bad Request\r\n\r\n";
     EXPECT(write(client.get(), reply.data(), reply.size()) > 0);
   }));
@@ -294,7 +294,7 @@ TEST_CASE("noise, silence and a rank with another token neither join nor disturb
 
 TEST_CASE("noise, silence and a wrong secret do not disturb the control links") {
   const Spread spread = GENERATE(Spread::one_host, Spread::many_hosts);
-  const Counter pestered;
+  const Gate pestered;
   require_all_ok(run_planes(2, spread, [&](ControlPlane& plane, int rank) {
     plane.start({});
     const internal::Member& peer = plane.members()[1 - rank];
@@ -307,11 +307,11 @@ TEST_CASE("noise, silence and a wrong secret do not disturb the control links") 
         {FrameKind::hello, internal::Encoder().text(std::string(32, '0')).number(rank).number(1 - rank).take()});
     forger.queue({FrameKind::message, "forged", "greeting"});
     forger.flush();
-    await([&] {
+    eventually([&] {
       EXPECT(!forger.receive(internal::kFrameLimit));
       return forger.ended();
     });
-    pestered.add();
+    pestered.arrive();
     pestered.await(2);
     greet_all(plane);
   }));

@@ -39,15 +39,15 @@ class SmallStore {
                   " WORLD_SIZE=", size, " LOCAL_WORLD_SIZE=", local_size);
   }
   void preset(const std::string& value) { values_[internal::kTicketStoreKey] = value; }
-  const Counter& gets() const { return gets_; }
+  const Gate& gets() const { return gets_; }
 
   // Runs `body` for each rank, and the store in one more process until they are done.
   void run(int size, const std::function<void(int)>& body) {
-    const Counter done;
+    const Gate done;
     expect_all_ok(run_processes(size + 1, [&](int index) {
       if (index < size) {
         body(index);
-        return done.add();
+        return done.arrive();
       }
       std::thread([this] { accept_clients(); }).detach();
       done.await(size);
@@ -87,12 +87,12 @@ class SmallStore {
       const uint64_t size = values_[key].size();
       give(&size, 8);
       give(values_[key].data(), size);
-      gets_.add();
+      gets_.arrive();
     }
   }
 
   const FileDescriptor listener_;
-  const Counter gets_;
+  const Gate gets_;
   std::mutex mutex_;
   std::map<std::string, std::string> values_;
 };
@@ -246,14 +246,14 @@ TEST_CASE("under torchrun on two hosts, node 0 may be given its address or local
 
 TEST_CASE("under torchrun on one node, rank 0 listens on loopback alone") {
   SmallStore store;
-  const Counter looked;
+  const Gate looked;
   store.run(2, [&](int rank) {
     if (rank == 1) looked.await(1);
     auto joining = std::async(std::launch::async, [&] { use(join_with_variables(store.variables(rank, 2, 2))); });
     if (rank == 0) {
-      await([] { return listening_addresses().size() == 2; });  // With the store's, which this process inherited.
+      eventually([] { return listening_addresses().size() == 2; });  // With the store's, which this process inherited.
       EXPECT_EQ(listening_addresses(), Words(2, "127.0.0.1"));
-      looked.add();
+      looked.arrive();
     }
     joining.get();
   });
@@ -289,7 +289,7 @@ TEST_CASE("a store that is absent, foreign, silent or overfull is named") {
     const int port = Endpoint::near_end(other).port();
     auto joining = std::async(std::launch::async, [&] { return join_through(port).status(); });
     FileDescriptor client;
-    await([&] { return (client = internal::accept_from(other)).valid(); });
+    eventually([&] { return (client = internal::accept_from(other)).valid(); });
     EXPECT(write(client.get(), "HTTP", 4) == 4);
     EXPECT_ERROR(joining.get(), kFailedPrecondition, "is not torchrun's store");
     EXPECT_ERROR(join_through(port, absl::Milliseconds(20)), kDeadlineExceeded, "torchrun's store at localhost:");

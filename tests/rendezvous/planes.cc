@@ -1,9 +1,7 @@
 #include "tests/rendezvous/planes.h"
 
-#include <sys/mman.h>
 #include <sys/resource.h>
 
-#include <atomic>
 #include <filesystem>
 
 #include "absl/strings/str_split.h"
@@ -22,16 +20,6 @@ HeldPort::HeldPort(const std::string& address) {
 internal::FileDescriptor inheritable_listener(const std::string& address) {
   return internal::FileDescriptor(
       dup(internal::listen_at(VALUE(internal::Endpoint::resolve(address, 0)).front()).get()));
-}
-
-Counter::Counter()
-    : page_(mmap(nullptr, sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0),
-            [](void* page) { munmap(page, sizeof(int)); }) {}
-
-void Counter::add() const { ++*static_cast<std::atomic<int>*>(page_.get()); }
-
-void Counter::await(int count) const {
-  test::await([&] { return *static_cast<std::atomic<int>*>(page_.get()) >= count; });
 }
 
 internal::Joined join(const HeldPort& port, int rank, int size, Spread spread, absl::Duration timeout) {
@@ -77,14 +65,6 @@ void greet_all(ControlPlane& plane) {
   for (int step = 1; step < size; ++step) send(plane, (rank + step) % size, std::to_string(rank), "greeting");
   for (int peer = 0; peer < size; ++peer) {
     if (peer != rank) EXPECT_EQ(VALUE(receive(plane, peer, "greeting")).payload, std::to_string(peer));
-  }
-}
-
-void await(const std::function<bool()>& condition) {
-  const absl::Time deadline = absl::Now() + kPatience;
-  while (!condition()) {
-    EXPECT(absl::Now() < deadline);
-    absl::SleepFor(absl::Milliseconds(1));
   }
 }
 

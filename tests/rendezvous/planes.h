@@ -8,6 +8,7 @@
 
 #include "meshcomm/rendezvous/join.h"
 #include "tests/support/checks.h"
+#include "tests/support/gate.h"
 #include "tests/support/processes.h"
 
 namespace meshcomm::test {
@@ -32,17 +33,6 @@ class HeldPort {
 // Listens on a free port, and unlike the library's sockets reaches a forked child.
 internal::FileDescriptor inheritable_listener(const std::string& address = "127.0.0.1");
 
-// A count that forked processes share, to order their steps without using what is under test.
-class Counter {
- public:
-  Counter();
-  void add() const;
-  void await(int count) const;
-
- private:
-  std::shared_ptr<void> page_;
-};
-
 // On one host the links are Unix sockets; with a host for each rank they are TCP.
 enum class Spread { one_host, many_hosts };
 
@@ -60,8 +50,6 @@ absl::StatusOr<ControlPlane::Message> receive(ControlPlane& plane, int from, con
 void send(ControlPlane& plane, int to, std::string payload, const std::string& topic = "");
 // Every rank sends to every other, and checks what it gets.
 void greet_all(ControlPlane& plane);
-// Polls, and fails the test after kPatience.
-void await(const std::function<bool()>& condition);
 // For use inside a test's process: all exited with 0, and printed nothing.
 void expect_all_ok(const std::vector<Outcome>& outcomes);
 std::string own_host_name();

@@ -30,7 +30,7 @@ TEST_CASE("links use the interface that reaches the rendezvous, unless one is na
   if (!hosts) return;
   require_all_ok(run_processes(3, [&](int rank) {
     hosts->enter(rank / 2);
-    await([] { return internal::interface_addresses().size() == 2; });
+    eventually([] { return internal::interface_addresses().size() == 2; });
     const auto join_by = [&](const char* names) {
       setenv("MESHCOMM_SOCKET_IFNAME", names, 1);
       return internal::join_at(internal::host_and_port(hosts->address(0), 29500), GlobalRank(rank), 3,
@@ -69,7 +69,7 @@ TEST_CASE("on 2 hosts of 2 ranks, rank 0's death at any step of start-up is told
     }
     const internal::FileDescriptor listener = internal::listen_at(internal::Endpoint::loopback(port.number()));
     std::list<internal::FrameSocket> guests;
-    await([&] {
+    eventually([&] {
       if (internal::FileDescriptor socket = internal::accept_from(listener); socket.valid()) {
         guests.emplace_back(std::move(socket)).queue({internal::FrameKind::seated, "node7"});
         guests.back().flush();
@@ -95,7 +95,7 @@ TEST_CASE("a job outgrows a /dev/shm of 64 MiB, and leaves nothing behind when e
     hosts->enter(0);
     EXPECT(unshare(CLONE_NEWNS | CLONE_NEWIPC) == 0 && mount("none", "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0);
     for (const char* folder : {"/dev/shm", "/var/tmp"}) EXPECT(mount("none", folder, "tmpfs", 0, "size=64m") == 0);
-    const Counter finished;
+    const Gate finished;
     const std::vector<Outcome> outcomes = run_processes(2, [&](int rank) {
       set_environment("MESHCOMM_DEVICE=cpu TMPDIR=/var/tmp");
       const World world = VALUE(World::connect("localhost:1234", GlobalRank(rank), 2, {.timeout = kPatience}));
@@ -105,7 +105,7 @@ TEST_CASE("a job outgrows a /dev/shm of 64 MiB, and leaves nothing behind when e
       std::fill_n(bytes, kBytes, 7 + rank);
       EXPECT_OK(world.group().broadcast(tensor, GlobalRank(0)));
       EXPECT(bytes[0] == 7 && bytes[kBytes - 1] == 7);
-      finished.add();
+      finished.arrive();
       finished.await(2);
       raise(SIGKILL);
     });
