@@ -28,7 +28,7 @@ TEST_CASE("a stall is followed to the rank that is in no call, and warned of onc
     const ProcessGroup first = rank < 2 ? warm_group(world, {0, 1}) : ProcessGroup();
     const ProcessGroup second = rank > 0 ? warm_group(world, {1, 2}) : ProcessGroup();
     EXPECT_OK(world.group().barrier());
-    if (rank == 2) return over.await(1);
+    if (rank == 2) return over.await(2);
     const absl::Status status = stall(world, rank == 0 ? first : second, {sum_of_ones(world)}, rank == 0 ? "a" : "b");
     over.arrive();
     EXPECT_ERROR(status, kDeadlineExceeded,
@@ -98,11 +98,16 @@ TEST_CASE("an error in a batch names the operation that is held up") {
 }
 
 TEST_CASE("an error in a batch of collectives names the first that a peer did not make") {
-  const Gate over;
-  on_ranks(2, [&](const World& world) {
-    if (rank_of(world) == 1) return EXPECT_OK(world.group().run(sum_of_ones(world, 1)));
-    EXPECT_ERROR(complete_batch(world.group(), {sum_of_ones(world, 1), sum_of_ones(world, 2), sum_of_ones(world, 3)}),
-                 kUnavailable, "all_reduce(int64[2]");
+  on_ranks(2, [](const World& world) {
+    absl::Status status;
+    if (rank_of(world) == 1) {
+      EXPECT_OK(world.group().run(sum_of_ones(world, 1)));
+      status = world.close();
+      if (status.ok()) return;  // It was gone before the news came.
+    } else {
+      status = complete_batch(world.group(), {sum_of_ones(world, 1), sum_of_ones(world, 2), sum_of_ones(world, 3)});
+    }
+    EXPECT_ERROR(status, kUnavailable, "all_reduce(int64[2]");
   });
 }
 
@@ -112,8 +117,7 @@ TEST_CASE("a stopped rank is named at the deadline, and those who wait use almos
   require_ok_but(2, run_ranks(job_on(backend, 3), [&](const World& world) {
                    const ProcessGroup group = warm_group(world, {0, 1, 2});
                    const Op sum = sum_of_ones(world);
-                   ready.arrive();
-                   ready.await(3);
+                   ready.meet(world);
                    if (rank_of(world) == 2) raise(SIGSTOP);
                    const std::clock_t before = std::clock();
                    const absl::Time began = absl::Now();

@@ -11,6 +11,7 @@
 #include "meshcomm/backends/tiered/tiered_collectives.h"
 #include "tests/collectives/op_model.h"
 #include "tests/support/catch.h"
+#include "tests/support/gate.h"
 #include "tests/support/ranks.h"
 #include "tests/support/tensors.h"
 
@@ -201,8 +202,10 @@ TEST_CASE("ranks that disagree are found when no message passes between them") {
 }
 
 TEST_CASE("a rank that waits behind a relay names the one that is missing") {
-  on_ranks(spread_over("aabb"), [](const World& world) {
+  const Gate ready;
+  on_ranks(spread_over("aabb"), [&](const World& world) {
     const ProcessGroup group = copy_of_world(world);
+    ready.meet(world);
     if (rank_of(world) != 3) {
       const absl::Duration timeout = rank_of(world) == 1 ? absl::Milliseconds(500) : absl::Seconds(60);
       EXPECT_ERROR(group.barrier({.timeout = timeout}), kDeadlineExceeded, "waited 500ms for\n  global rank 3 on ");
@@ -213,10 +216,12 @@ TEST_CASE("a rank that waits behind a relay names the one that is missing") {
 }
 
 TEST_CASE("a death is found while the rank that would see it first is elsewhere") {
-  require_all_ok_but(3, run_ranks(spread_over("aabb"), [](const World& world) {
+  const Gate ready;
+  require_all_ok_but(3, run_ranks(spread_over("aabb"), [&](const World& world) {
                        ProcessGroup apart;
                        if (rank_of(world) % 2 == 0) apart = VALUE(world.new_group(global_ranks({0, 2})));
                        EXPECT_OK(world.group().barrier());
+                       ready.meet(world);
                        if (rank_of(world) == 3) raise(SIGKILL);
                        if (rank_of(world) != 2)
                          EXPECT_ERROR(world.group().barrier(), kUnavailable, "global rank 3 on ");
@@ -228,9 +233,11 @@ TEST_CASE("a death is found while the rank that would see it first is elsewhere"
 TEST_CASE("a rank that is killed in the middle of a transfer is named, and raises no SIGPIPE") {
   const int victim = GENERATE(0, 2);
   const int milliseconds = GENERATE(3, 15, 60);
+  const Gate ready;
   const auto body = [&](const World& world) {
     const Tensor tensor = bytes(16 << 20);
     EXPECT_OK(world.group().barrier());
+    ready.meet(world);
     std::jthread killer([&] {
       absl::SleepFor(absl::Milliseconds(milliseconds));
       if (rank_of(world) == victim) raise(SIGKILL);
@@ -243,9 +250,11 @@ TEST_CASE("a rank that is killed in the middle of a transfer is named, and raise
 }
 
 TEST_CASE("a transfer that is abandoned leaves its memory alone, and other groups working") {
-  on_ranks(spread_over("ab"), [](const World& world) {
+  const Gate ready;
+  on_ranks(spread_over("ab"), [&](const World& world) {
     const ProcessGroup group = copy_of_world(world);
     EXPECT_OK(group.all_reduce(bytes(kLarge)));
+    ready.meet(world);
     if (rank_of(world) == 0) {
       // Unmapped as soon as the call has failed.
       EXPECT_ERROR(group.send(bytes(40 << 20), GlobalRank(1), {.timeout = absl::Milliseconds(100)}), kDeadlineExceeded,

@@ -110,9 +110,13 @@ TEST_CASE("CUDA tensors cross hosts, and a send needs no third member", "[hardwa
     if (std::getenv("NCCL_HOSTID") == nullptr) setenv("CUDA_VISIBLE_DEVICES", std::to_string(rank).c_str(), 1);
     setenv("MESHCOMM_HOST_ID", std::to_string(rank).c_str(), 1);
   };
-  on_ranks(job, [](const World& world) {
-    if (is_rank(world, 0)) return;
-    absl::SleepFor(absl::Milliseconds(100));
+  const Gate left;
+  on_ranks(job, [&](const World& world) {
+    if (is_rank(world, 0)) {
+      EXPECT_OK(world.close());
+      return left.arrive();
+    }
+    left.await(1);
     const Tensor tensor = filled(world, 9, world.rank().value());
     EXPECT_OK(is_rank(world, 1) ? world.group().send(tensor, GlobalRank(2))
                                 : world.group().recv(tensor, GlobalRank(1)));

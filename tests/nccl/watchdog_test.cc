@@ -101,17 +101,18 @@ TEST_CASE("close vouches for blocking calls") {
 
 TEST_CASE("a killed rank is named, and the streams of all groups come free") {
   const int victim = GENERATE(0, 2);
+  const Gate ready;
   const auto body = [&](const World& world) {
     const ProcessGroup other = VALUE(world.new_group(global_ranks({2, 1, 0})));
     const Tensor first = warmed(world, world.group());
     const Tensor second = warmed(world, other);
     if (is_rank(world, victim)) {
-      EXPECT_OK(world.group().barrier());
+      ready.meet(world);
       raise(SIGKILL);
     }
     const ProcessGroup survivors = VALUE(world.new_group(global_ranks({1, 2 - victim})));
     const Tensor third = warmed(world, survivors);
-    EXPECT_OK(world.group().barrier());
+    ready.meet(world);
     const absl::StatusOr<Work> work = other.start({op::AllReduce{second, second}});
     world.group().all_reduce(first).IgnoreError();
     const std::string name = "global rank " + std::to_string(victim) + " on ";
@@ -127,6 +128,7 @@ TEST_CASE("a killed rank is named, and the streams of all groups come free") {
 TEST_CASE("a death ends a first use, and a replay") {
   const bool is_replay = GENERATE(false, true);
   const bool remote_errors = GENERATE(false, true);
+  const Gate ready;
   const auto body = [&](const World& world) {
     const ProcessGroup group = world.group();
     const CallOptions on{new_stream(world)};
@@ -134,7 +136,7 @@ TEST_CASE("a death ends a first use, and a replay") {
     std::optional<Graph> graph;
     if (is_replay) graph.emplace(on.stream, [&] { EXPECT_OK(group.all_reduce(tensor, ReduceOp::sum, on)); });
     if (is_replay && is_rank(world, 0)) graph->launch();
-    EXPECT_OK(group.barrier());
+    ready.meet(world);
     if (is_rank(world, 1)) raise(SIGKILL);
     if (!is_replay) group.recv(tensor, GlobalRank(1), on).IgnoreError();
     CUDA_OK(stream_synchronize(on.stream));
@@ -146,8 +148,10 @@ TEST_CASE("a death ends a first use, and a replay") {
 TEST_CASE("a rank that leaves without making the call is named") {
   on_ranks(gpu_job(2), [](const World& world) {
     const Tensor tensor = warmed(world, world.group());
-    if (is_rank(world, 1)) return;
-    EXPECT_ERROR(start_and_wait(world.group(), op::AllReduce{tensor, tensor}), kUnavailable, "global rank 1 on ");
+    const bool leaves = is_rank(world, 1);
+    const absl::Status status = leaves ? world.close() : start_and_wait(world.group(), op::AllReduce{tensor, tensor});
+    if (leaves && status.ok()) return;  // It was gone before the news came.
+    EXPECT_ERROR(status, kUnavailable, "global rank 1 on ");
   });
 }
 
@@ -212,6 +216,7 @@ TEST_CASE("work that an abort let through never reports success") {
 TEST_CASE("wait and close do not vouch for a call whose peer has failed, however late the news is") {
   const bool closes = GENERATE(false, true);
   const bool peer_drops_group = GENERATE(false, true);
+  const Gate launched, answered;
   // With strict checks, the ranks are known to agree before their kernels run.
   on_ranks(gpu_job(2, {}, {"MESHCOMM_CHECK=strict"}), [&](const World& world) {
     std::optional<ProcessGroup> group = VALUE(world.new_group(global_ranks({0, 1})));
@@ -219,6 +224,7 @@ TEST_CASE("wait and close do not vouch for a call whose peer has failed, however
     Work work = VALUE(group->start({op::AllReduce{tensor, tensor}}));
     CUDA_OK(set_device(world.device().index()));
     CUDA_OK(device_synchronize());
+    launched.meet(world);
     if (is_rank(world, 0)) {
       internal::GroupAccess::channel(*group)->health().adopt(
           absl::CancelledError("the loss is NaN"));  // This tells nobody.
@@ -227,10 +233,11 @@ TEST_CASE("wait and close do not vouch for a call whose peer has failed, however
       if (peer_drops_group) group.reset();
     }
     EXPECT_OK(world.group().barrier());
-    if (is_rank(world, 0)) return world.group().barrier().IgnoreError();  // It stays until the other has its answer.
+    if (is_rank(world, 0)) return answered.await(1);
     const absl::Status status = closes ? world.close() : work.wait();
     EXPECT(std::string(status.message()).find("the loss is NaN") != std::string::npos);
-    if (!closes) EXPECT_OK(world.group().barrier());
+    EXPECT_OK(world.group().status());
+    answered.arrive();
   });
 }
 
