@@ -1,4 +1,5 @@
-meshcomm_test(diagnosis backends.cc death_test.cc disagreement_test.cc stall_test.cc teardown_test.cc trace_test.cc)
+meshcomm_test(diagnosis backends.cc death_test.cc disagreement_test.cc stall_test.cc teardown_test.cc trace_test.cc
+              waits_test.cc)
 add_dependencies(diagnosis_test meshcomm_command)
 meshcomm_test(chaos backends.cc chaos_program.cc chaos_test.cc)
 # It replaces operator new and sched_yield, so it is a program of its own.

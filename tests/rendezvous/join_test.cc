@@ -133,6 +133,19 @@ TEST_CASE("a host's own name need not resolve, and another that does not is name
   }));
 }
 
+TEST_CASE("rank 0 and the ranks beside it publish the address by which another host came, whichever they used") {
+  const std::string beside = GENERATE("host0", "10.77.2.1");  // A name that does not resolve, and its other network.
+  const std::optional<Hosts> hosts = Hosts::create(2);
+  if (!hosts) return;
+  require_all_ok(run_processes(3, [&](int rank) {
+    hosts->enter(rank / 2);
+    const std::string host = rank == 0 ? "host0" : rank == 1 ? beside : hosts->address(0);
+    Plane plane = VALUE(join_at(host + ":29500", GlobalRank(rank), 3, {}, kPatience));
+    for (int member = 0; member < 3; ++member) EXPECT_EQ(plane->members()[member].address, hosts->address(member / 2));
+    use(std::move(plane));
+  }));
+}
+
 TEST_CASE("worlds can follow each other at one address, and several can be open at once") {
   const HeldPort port;
   require_all_ok(run_processes(4, [&](int rank) {
