@@ -21,9 +21,9 @@ namespace {
 namespace transport = ::gloo::transport;
 using Buffer = std::unique_ptr<transport::UnboundBuffer>;
 
-// Every connection has a context of its own, and uses one slot of it.
+// Every connection has a context of its own. Messages use one slot of it, and nothing is sent to the other.
 constexpr int kSelf = 0, kOther = 1;
-constexpr uint64_t kSlot = 0;
+constexpr uint64_t kSlot = 0, kTripwireSlot = 1;
 // Deadlines are the caller's: one that passes inside Gloo closes the connection and names nobody.
 constexpr std::chrono::hours kForever(24 * 365 * 10);
 
@@ -141,12 +141,27 @@ class TcpConnections final : public Connections {
     });
   }
 
+  // Gloo tells of a break only the recvs that have not begun, so this posts one that never will.
+  absl::Status check(int peer) override {
+    return call_gloo([&] {
+      Buffer& tripwire = connections_.at(peer).tripwire;
+      if (!tripwire) {
+        Buffer buffer = wrap(peer, {});
+        buffer->recv(kOther, kTripwireSlot);
+        tripwire = std::move(buffer);
+      }
+      tripwire->abortWaitRecv();  // The wait then ends at once, and throws if there was a break.
+      tripwire->waitRecv(kForever);
+    });
+  }
+
   void forget_sends() override { sends_.clear(); }
 
  private:
   struct Connection {
     std::shared_ptr<transport::Context> context;
     std::future<void> connecting;
+    Buffer tripwire;  // It shares the context.
 
     void close() {
       // Pair::close() resets the connection, which Gloo cannot survive in a peer that is just accepting it. So it is
@@ -155,6 +170,7 @@ class TcpConnections final : public Connections {
         call_gloo([&] { context->getPair(kOther)->close(); }).IgnoreError();
         connecting.wait();
       }
+      tripwire.reset();
       context.reset();
     }
   };

@@ -40,6 +40,9 @@ class Connections {
   // The caller must know by then that the two have parts of the same sizes: on a longer one, Gloo ends the process.
   virtual absl::Status send(int peer, Parts parts) = 0;
   virtual absl::Status recv(int peer, Parts parts) = 0;
+  // For a recv that is taking time: why the connection is broken, if it is. A break in the middle of a message does not
+  // come as on_broken.
+  virtual absl::Status check(int peer) = 0;
   // To be called once the peers have said that they received every send.
   virtual void forget_sends() = 0;
 };

@@ -315,7 +315,12 @@ std::optional<Network::Disagreement> Network::find_disagreement() const {
 
 std::optional<Network::Breakage> Network::breakage() const {
   const std::scoped_lock lock(mutex_);
-  return breakage_;
+  if (breakage_ || !connections_) return breakage_;
+  for (const int id : awaited_) {
+    if (peers_.at(id).in_transit.empty()) continue;
+    if (absl::Status status = connections_->check(id); !status.ok()) return Breakage{GroupRank(id), std::move(status)};
+  }
+  return std::nullopt;
 }
 
 Network::Standing Network::standing(GroupRank peer) const {

@@ -1,4 +1,5 @@
 // The backend between hosts, on ranks that MESHCOMM_HOST_ID sets apart.
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -263,6 +264,18 @@ TEST_CASE("a transfer that is abandoned leaves its memory alone, and other group
     EXPECT_OK(world.group().barrier());
     EXPECT_ERROR(group.recv(bytes(40 << 20), GlobalRank(1 - rank_of(world))), kDeadlineExceeded, "global rank 1 on ");
     check_trial(world, world.group(), {.kind = OpKind::all_gather, .rows = kLarge});
+  });
+}
+
+TEST_CASE("a connection that breaks in the middle of a message is named before the deadline") {
+  on_ranks(spread_over("ab"), [](const World& world) {
+    // Reading the payload into memory that cannot be written fails, as it does after a reset.
+    void* const memory = mmap(nullptr, kLarge, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    EXPECT(memory != MAP_FAILED);
+    const Tensor tensor = VALUE(Tensor::view(memory, {kLarge}, DType::uint8, Device::cpu()));
+    const ProcessGroup group = world.group();
+    EXPECT_ERROR(rank_of(world) == 0 ? group.send(tensor, GlobalRank(1)) : group.recv(tensor, GlobalRank(0)),
+                 kUnavailable, "cannot move data to or from global rank 0 on ");
   });
 }
 
