@@ -17,6 +17,7 @@ constexpr std::chrono::milliseconds kLaunchStopTime(500);
 constexpr size_t kMostInFlight = 128;
 
 bool is_at_work(const LaunchQueue::Client* client) { return client->handle != nullptr && client->is_busy(); }
+bool needs_abort(const LaunchQueue::Client* client) { return is_at_work(client) && !client->supervisor.status().ok(); }
 
 void abort_together(const NcclApi& api, const std::vector<ncclComm_t>& handles) {
   api.group_start();
@@ -76,9 +77,13 @@ void LaunchQueue::free_unused_handles() {
 
 LaunchQueue::Turn::Turn(LaunchQueue& queue, Client& client, absl::Duration timeout, bool needs_room)
     : queue_(queue), client_(client), timeout_(timeout), turn_(queue.turn_mutex_), lock_(queue.mutex_) {
-  // The watchdog keeps the deadline of the launch that is in the way.
-  for (cuda::Backoff backoff;
-       needs_room && queue_.in_flight_.size() >= kMostInFlight && client_.supervisor.status().ok();) {
+  // The watchdog keeps the deadline of a launch that is in the way. An abort that it has yet to make would take this
+  // group along.
+  const auto must_wait = [&] {
+    return (needs_room && queue_.in_flight_.size() >= kMostInFlight) ||
+           std::any_of(queue_.clients_.begin(), queue_.clients_.end(), needs_abort);
+  };
+  for (cuda::Backoff backoff; must_wait() && client_.supervisor.status().ok();) {
     lock_.unlock();
     backoff.pause();
     lock_.lock();
@@ -219,7 +224,6 @@ std::vector<std::pair<LaunchQueue::Client*, absl::Status>> LaunchQueue::poll_asy
 }
 
 void LaunchQueue::abort_if_needed() {
-  const auto needs_abort = [](const Client* client) { return is_at_work(client) && !client->supervisor.status().ok(); };
   if (std::none_of(clients_.begin(), clients_.end(), needs_abort)) return;
   note_finished_launches();
   const auto culprit = std::find_if(clients_.begin(), clients_.end(), needs_abort);

@@ -44,7 +44,8 @@ class LaunchQueue {
   // One thread's right to call NCCL on this GPU.
   class Turn {
    public:
-    // With `needs_room`, it first waits until another launch may be in flight, or the group has failed.
+    // Unless the group fails, it first waits for any abort that is due and, with `needs_room`, until another launch
+    // may be in flight.
     Turn(LaunchQueue& queue, Client& client, absl::Duration timeout, bool needs_room = false);
     ~Turn();
 

@@ -125,6 +125,23 @@ TEST_CASE("a killed rank is named, and the streams of all groups come free") {
   require_survivors_ok(run_ranks(gpu_job(3), body), victim);
 }
 
+TEST_CASE("a call that is made just after another group has failed is not aborted with that one") {
+  const Gate ready;
+  on_ranks(gpu_job(2), [&](const World& world) {
+    const ProcessGroup failing = VALUE(world.new_group(global_ranks({0, 1})));
+    const Tensor stuck = warmed(world, failing);
+    const Tensor tensor = warmed(world, world.group());
+    ready.meet(world);
+    if (is_rank(world, 0)) {
+      EXPECT_OK(failing.all_reduce(stuck));
+      internal::GroupAccess::fail(failing, absl::CancelledError("enough")).IgnoreError();
+    }
+    EXPECT_ERROR(await_failure(failing), kCancelled, "enough");
+    EXPECT_OK(start_and_wait(world.group(), op::AllReduce{tensor, tensor}));
+    EXPECT_EQ(values_of(tensor), Ints(4, 4));
+  });
+}
+
 TEST_CASE("a death ends a first use, and a replay") {
   const bool is_replay = GENERATE(false, true);
   const bool remote_errors = GENERATE(false, true);
