@@ -34,14 +34,6 @@ Fault StoredTiling::finish() {
                       ", so a file may be missing");
 }
 
-bool lies_within(const Extent& block, Dims shape) {
-  bool fits = block.offset.size() == shape.size() && block.size.size() == shape.size();
-  for (size_t dim = 0; fits && dim < shape.size(); ++dim) {
-    fits = block.offset[dim] >= 0 && block.offset[dim] <= shape[dim] - block.size[dim];
-  }
-  return fits;
-}
-
 absl::StatusOr<Catalogue> open_catalogue(const std::filesystem::path& path) {
   if (path.filename() == kManifestName) return read_manifest(path);
   std::error_code ignored;  // Opening the path gives the reason.

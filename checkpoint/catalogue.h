@@ -41,8 +41,6 @@ struct StoredTiling {
   Fault finish();
 };
 
-bool lies_within(const Extent& block, Dims shape);
-
 struct StoredTensor {
   const StoredType* type;
   std::shared_ptr<const StoredTiling> tiling;

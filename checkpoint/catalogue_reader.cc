@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <tuple>
 
-#include "meshcomm/checkpoint/holdings.h"
 #include "meshcomm/checkpoint/manifest.h"
 #include "meshcomm/core/shape_math.h"
+#include "meshcomm/dtensor/pieces.h"
 
 namespace meshcomm::internal {
 

@@ -1,7 +1,5 @@
 #include "meshcomm/checkpoint/holdings.h"
 
-#include "absl/strings/str_cat.h"
-#include "meshcomm/checkpoint/catalogue.h"
 #include "meshcomm/core/errors.h"
 #include "meshcomm/core/tensor_state.h"
 #include "meshcomm/dtensor/dtensor_state.h"
@@ -28,14 +26,9 @@ absl::StatusOr<Holding> holding_of(const DTensor& tensor) {
 absl::StatusOr<Holding> holding_of(const Pieces& pieces) {
   MESHCOMM_RETURN_IF_ERROR(checked_nbytes(pieces.shape, pieces.dtype).status());
   Holding holding{pieces.shape, pieces.dtype, {}, pieces.pieces.empty() ? &pieces : nullptr};
-  for (const auto& [offset, tensor] : pieces.pieces) {
-    if (TensorAccess::state(tensor) == nullptr) return empty_handle_error("Tensor");
-    if (!lies_within({offset, tensor.shape()}, pieces.shape) || tensor.dtype() != pieces.dtype) {
-      return absl::InvalidArgumentError(absl::StrCat("its piece at ", to_string(offset), ", ", to_string(tensor),
-                                                     ", is not a part of ", to_string(pieces.dtype),
-                                                     to_string(pieces.shape), "."));
-    }
-    holding.parts.push_back(part_at(tensor, offset));
+  for (const Pieces::Piece& piece : pieces.pieces) {
+    MESHCOMM_RETURN_IF_ERROR(check_piece(piece, pieces));
+    holding.parts.push_back(part_at(piece.tensor, piece.offset));
   }
   return holding;
 }
@@ -64,15 +57,6 @@ Holding::TieKey Holding::tie_key() const {
     }
   }
   return key;
-}
-
-absl::StatusOr<Tensor> view_block(const Tensor& tensor, Dims corner, const Extent& block) {
-  Tensor view = tensor;
-  for (int dim = 0; dim < std::ssize(corner); ++dim) {
-    if (block.size[dim] == tensor.shape()[dim]) continue;
-    MESHCOMM_ASSIGN_OR_RETURN(view, view.narrow(dim, block.offset[dim] - corner[dim], block.size[dim]));
-  }
-  return view;
 }
 
 }  // namespace meshcomm::internal

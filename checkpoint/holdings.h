@@ -5,8 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "meshcomm/dtensor/box_index.h"
-#include "meshcomm/dtensor/state_dict.h"
+#include "meshcomm/dtensor/pieces.h"
 
 namespace meshcomm::internal {
 
@@ -28,11 +27,5 @@ struct Holding {
   using TieKey = std::vector<int64_t>;
   TieKey tie_key() const;
 };
-
-// The view of `block`, given a tensor that holds it and that tensor's corner in the whole.
-absl::StatusOr<Tensor> view_block(const Tensor& tensor, Dims corner, const Extent& block);
-inline absl::StatusOr<Tensor> view_box(const Tensor& local, const Box& box) {
-  return view_block(local, Shape(box.size.size()), {box.local_offset, box.size});
-}
 
 }  // namespace meshcomm::internal

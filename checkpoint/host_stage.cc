@@ -1,6 +1,6 @@
 #include "meshcomm/checkpoint/host_stage.h"
 
-#include "meshcomm/checkpoint/holdings.h"
+#include "meshcomm/dtensor/pieces.h"
 
 namespace meshcomm::internal {
 

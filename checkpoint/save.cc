@@ -17,6 +17,7 @@
 #include "meshcomm/core/errors.h"
 #include "meshcomm/core/hash.h"
 #include "meshcomm/dtensor/dtensor_state.h"
+#include "meshcomm/dtensor/tiling.h"
 #include "meshcomm/rendezvous/wire.h"
 
 namespace meshcomm {
@@ -30,9 +31,7 @@ using Texts = SideLink::Texts;
 const DTensor* as_partial(const AnyTensor& entry) {
   const auto* const tensor = std::get_if<DTensor>(&entry);
   if (tensor == nullptr || !tensor->mesh().coordinate()) return nullptr;
-  const Placements& placements = tensor->layout().placements();
-  const auto is_partial = [](const Placement& placement) { return std::holds_alternative<Partial>(placement); };
-  return std::any_of(placements.begin(), placements.end(), is_partial) ? tensor : nullptr;
+  return Tiling::of(tensor->layout()).has_partial() ? tensor : nullptr;
 }
 
 absl::Status check_reducible_within(const ProcessGroup& group, const StateDict& state) {

@@ -12,6 +12,7 @@ meshcomm_sources(
     layout.cc
     lowering.cc
     pairing.cc
+    pieces.cc
     pipeline.cc
     placement.cc
     plan.cc

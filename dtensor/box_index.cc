@@ -105,6 +105,14 @@ Extent common(const Extent& a, const Extent& b) {
   return both;
 }
 
+bool lies_within(const Extent& block, Dims shape) {
+  bool fits = block.offset.size() == shape.size() && block.size.size() == shape.size();
+  for (size_t dim = 0; fits && dim < shape.size(); ++dim) {
+    fits = block.offset[dim] >= 0 && block.offset[dim] <= shape[dim] - block.size[dim];
+  }
+  return fits;
+}
+
 Cover cover(const Extent& block, absl::Span<const Extent> cells) {
   std::vector<int> all(cells.size());
   std::iota(all.begin(), all.end(), 0);

@@ -21,6 +21,8 @@ struct Extent {
 // The elements that two blocks have in common, which may be none.
 Extent common(const Extent& a, const Extent& b);
 
+bool lies_within(const Extent& block, Dims shape);
+
 struct Cover {
   struct Portion {
     int cell;

@@ -12,7 +12,7 @@
 #include "meshcomm/core/overlap.h"
 #include "meshcomm/dtensor/bundles.h"
 #include "meshcomm/dtensor/dtensor_state.h"
-#include "meshcomm/dtensor/inventory.h"
+#include "meshcomm/dtensor/pieces.h"
 #include "meshcomm/dtensor/state_dict.h"
 #include "meshcomm/dtensor/verdict.h"
 #include "meshcomm/rendezvous/wire.h"
@@ -218,10 +218,7 @@ class StateBroadcast {
       if (slots_[at].first_on_root != at || tensor.numel() == 0) continue;
       const Extent whole{Shape(tensor.shape().size(), 0), tensor.shape()};
       for (const Extent& block : split(whole, kBucketBytes / size_of(tensor.dtype()))) {
-        Tensor part = tensor;
-        for (int dim = 0; dim < std::ssize(block.size); ++dim) {
-          MESHCOMM_ASSIGN_OR_RETURN(part, part.narrow(dim, block.offset[dim], block.size[dim]));
-        }
+        MESHCOMM_ASSIGN_OR_RETURN(Tensor part, view_block(tensor, whole.offset, block));
         (part.nbytes() < kOwnCollectiveBytes ? small[size_of(tensor.dtype())] : messages_.emplace_back())
             .push_back(std::move(part));
       }

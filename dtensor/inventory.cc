@@ -11,6 +11,7 @@
 #include "meshcomm/core/overlap.h"
 #include "meshcomm/dtensor/dtensor_state.h"
 #include "meshcomm/dtensor/pairing.h"
+#include "meshcomm/dtensor/pieces.h"
 
 namespace meshcomm::internal {
 namespace {
@@ -20,16 +21,6 @@ using PieceKey = std::tuple<void*, DType, Shape, Shape, Shape>;
 
 PieceKey key_of(const Piece& piece) {
   return {piece.tensor.data(), piece.tensor.dtype(), piece.tensor.shape(), piece.tensor.strides(), piece.offset};
-}
-
-// Whether the elements that two pieces of one tensor have in common lie at the same addresses.
-bool coincide(const Piece& a, const Piece& b) {
-  if (a.tensor.dtype() != b.tensor.dtype() || a.tensor.strides() != b.tensor.strides()) return false;
-  int64_t elements = 0;
-  for (size_t dim = 0; dim < a.offset.size(); ++dim)
-    elements += (b.offset[dim] - a.offset[dim]) * a.tensor.strides()[dim];
-  return static_cast<std::byte*>(b.tensor.data()) - static_cast<std::byte*>(a.tensor.data()) ==
-         elements * size_of(a.tensor.dtype());
 }
 
 class Stocktaker {
@@ -107,11 +98,7 @@ class Stocktaker {
                     mix(Tiling::of(layout).fingerprint(), GroupAccess::identity(tensor.mesh().world()))};
     }
     for (const Box& box : layout.boxes(tensor.mesh().world().rank())) {
-      Tensor view = local;
-      for (int dim = 0; dim < std::ssize(box.size); ++dim) {
-        if (box.size[dim] == view.shape()[dim]) continue;
-        MESHCOMM_ASSIGN_OR_RETURN(view, view.narrow(dim, box.local_offset[dim], box.size[dim]));
-      }
+      MESHCOMM_ASSIGN_OR_RETURN(Tensor view, view_box(local, box));
       add_piece({box.offset, std::move(view)}, entry);
     }
     return absl::OkStatus();
@@ -189,20 +176,6 @@ class Stocktaker {
 };
 
 }  // namespace
-
-absl::Status check_piece(const Piece& piece, const Pieces& whole) {
-  if (TensorAccess::state(piece.tensor) == nullptr) return empty_handle_error("Tensor");
-  const Shape& size = piece.tensor.shape();
-  bool fits = piece.tensor.dtype() == whole.dtype && size.size() == whole.shape.size() &&
-              piece.offset.size() == whole.shape.size();
-  for (size_t dim = 0; fits && dim < size.size(); ++dim) {
-    fits = piece.offset[dim] >= 0 && piece.offset[dim] <= whole.shape[dim] - size[dim];
-  }
-  if (fits) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat("the piece ", to_string(piece.tensor), " at offset ",
-                                                 to_string(piece.offset), " does not fit in ", to_string(whole.dtype),
-                                                 to_string(whole.shape), "."));
-}
 
 absl::StatusOr<Inventory> Inventory::take(const World& world, const StateDict& from, const StateDict& to) {
   return Stocktaker(world).take(from, to);

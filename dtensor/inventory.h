@@ -27,9 +27,6 @@ struct Entry {
   std::string tied_to = {};      // Of a source: the first entry that has the same pieces, which may be this one.
 };
 
-// Whether `piece` can be a part of `whole`.
-absl::Status check_piece(const Pieces::Piece& piece, const Pieces& whole);
-
 struct Inventory {
   // The meta entries of `to` are given storage here, but only commit() lets their handles see it.
   static absl::StatusOr<Inventory> take(const World& world, const StateDict& from, const StateDict& to);

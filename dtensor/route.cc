@@ -64,8 +64,7 @@ class Planner {
   // Two meshes have a group in common only if they are of the same ranks. A Partial target is left out, because what
   // each rank gets of one depends on whether the grid is the same.
   std::optional<Stages> between_meshes(const Layout& from, const Layout& to, const Roles& roles) const {
-    const auto is_partial = [](const Placement& placement) { return std::holds_alternative<Partial>(placement); };
-    if (std::any_of(to.placements().begin(), to.placements().end(), is_partial)) return std::nullopt;
+    if (Tiling::of(to).has_partial()) return std::nullopt;
     if (to.grid().ranks().size() == 1 || !have_same_ranks(Tiling::of(from).grid(), Tiling::of(to).grid()))
       return std::nullopt;
     const Planner on_source(rank_, surroundings_, true);

@@ -96,6 +96,11 @@ bool Tiling::divides_evenly(size_t dim) const {
   return shape_[dim] % parts == 0;
 }
 
+bool Tiling::has_partial() const {
+  const auto is_partial = [](const Placement& placement) { return std::holds_alternative<Partial>(placement); };
+  return std::any_of(placements_.begin(), placements_.end(), is_partial);
+}
+
 Region Tiling::region(int position) const {
   Region region(shape_.size());
   for (size_t dim = 0; dim < shape_.size(); ++dim) {

@@ -35,6 +35,7 @@ class Tiling {
   const std::vector<Cut>& cuts(size_t dim) const { return cuts_[dim]; }
   // Whether they are plain, and leave every rank the same length.
   bool divides_evenly(size_t dim) const;
+  bool has_partial() const;
   // The mesh dims that cut. Counting through them row-major goes through the tensor roughly in order.
   const MeshDims& sharding_dims() const { return sharding_dims_; }
 

@@ -2,8 +2,7 @@
 //  1. Each member lists its sources to all, and then chooses a holder for each box that it wants.
 //  2. Each lists its stakes to all, and all find the tensors that can go by collectives.
 //  3. Each names its remaining holders and its scratch bound to all, so that both ends of a pair know the pair's
-//  budget.
-//     With them go the steps that it needs for each bundle.
+//     budget. With them go the steps that it needs for each bundle.
 //  4. Each sends its holders their requests.
 //  5. Each says that it has its memory, with a random number that tells this Transfer from others like it.
 #include "meshcomm/dtensor/transfer.h"

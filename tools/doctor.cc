@@ -2,8 +2,8 @@
 //
 // CUDA starts threads and a broken driver can crash its caller, so the doctor never calls it. It runs itself again,
 // with a hidden flag, for the look at the GPUs and for each trial.
-#include <sched.h>
 #include <sys/utsname.h>
+#include <unistd.h>
 
 #include <filesystem>
 #include <iomanip>
@@ -16,6 +16,7 @@
 #include "meshcomm/core/cuda/device_ops.h"
 #include "meshcomm/core/settings.h"
 #include "meshcomm/core/status_macros.h"
+#include "meshcomm/rendezvous/cpu_mask.h"
 #include "meshcomm/rendezvous/interfaces.h"
 #include "meshcomm/tools/flags.h"
 #include "meshcomm/tools/gpu_report.h"
@@ -35,11 +36,9 @@ void print(const std::string& subject, const std::string& text) {
 void print_host() {
   utsname system = {};
   uname(&system);
-  cpu_set_t masks[8] = {};
-  sched_getaffinity(0, sizeof(masks), masks);
   const std::vector<std::string> addresses = interface_addresses();
   print("Host", absl::StrCat(system.nodename, ", ", system.sysname, " ", system.release, ", ", system.machine));
-  print("Cores", absl::StrCat(CPU_COUNT_S(sizeof(masks), masks), " usable of ", sysconf(_SC_NPROCESSORS_ONLN)));
+  print("Cores", absl::StrCat(allowed_cpus().size(), " usable of ", sysconf(_SC_NPROCESSORS_ONLN)));
   print("Network", addresses.empty() ? "loopback only" : absl::StrJoin(addresses, ", "));
   print("Gloo", gloo::is_available() ? "built in" : "not in this build, so CPU tensors move only within a host");
 }

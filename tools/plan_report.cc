@@ -8,6 +8,7 @@
 #include "absl/strings/str_split.h"
 #include "meshcomm/core/status_macros.h"
 #include "meshcomm/dtensor/plan.h"
+#include "meshcomm/dtensor/tiling.h"
 #include "meshcomm/tools/bytes_text.h"
 #include "meshcomm/tools/plan_svg.h"
 
@@ -44,8 +45,7 @@ std::string holders_text(const char* when, const Layout& layout, const std::opti
     text += "\n";
     for (const GlobalRank rank : listed) text += boxes_line(layout, rank);
   }
-  const auto is_partial = [](const Placement& placement) { return std::holds_alternative<Partial>(placement); };
-  if (std::any_of(layout.placements().begin(), layout.placements().end(), is_partial)) {
+  if (Tiling::of(layout).has_partial()) {
     text += "  Along a Partial dim the holders have terms of a reduction, not copies.\n";
   }
   return text;

@@ -1,5 +1,4 @@
-#include "tests/support/catch.h"
-#include "tests/support/processes.h"
+#include "tests/tools/commands.h"
 #ifdef WITH_SIMULATOR
 #include "tests/simulator/simulator.h"
 #endif
@@ -9,11 +8,7 @@ namespace {
 
 void check_doctor(std::vector<std::string> environment, int exit_code, const std::vector<std::string>& parts) {
   environment.insert(environment.begin(), "MESHCOMM_DEVICE=");
-  const Outcome outcome = run_program({MESHCOMM_COMMAND, "doctor"}, environment);
-  INFO(outcome.output);
-  CHECK(outcome.signal == 0);
-  CHECK(outcome.exit_code == exit_code);
-  for (const std::string& part : parts) CHECK(outcome.output.find(part) != std::string::npos);
+  check_outcome(meshcomm({"doctor"}, environment), exit_code, parts);
 }
 
 TEST_CASE("The doctor describes the machine and tries two ranks") {
