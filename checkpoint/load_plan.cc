@@ -62,39 +62,56 @@ struct Source {
   const std::string* name;
 };
 
+// Puts new storage in the place of each meta tensor of `target`.
+absl::Status add_storage(LoadPlan& plan, Holding& target, const World& world, Stream stream) {
+  for (Holding::Part& part : target.parts) {
+    if (!part.tensor.device().is_meta()) continue;
+    LoadPlan::NewStorage& fresh = plan.new_storage[TensorAccess::state(part.tensor)];
+    if (TensorAccess::state(fresh.storage) == nullptr) {
+      fresh.meta = part.tensor;
+      MESHCOMM_ASSIGN_OR_RETURN(fresh.storage, world.empty(part.tensor.shape(), part.tensor.dtype(), stream));
+    }
+    part.tensor = fresh.storage;
+  }
+  return absl::OkStatus();
+}
+
+// Only pieces of one entry may share memory, and only for the same elements.
 absl::Status check_apart(const std::vector<Source>& sources) {
   std::vector<MemoryUse> uses;
   std::vector<const std::string*> names;  // Of each use.
+  std::vector<const Holding::Part*> parts;
   for (const Source& source : sources) {
     for (const Holding::Part& part : source.target.parts) {
-      if (!part.tensor.device().is_meta()) uses.push_back({TensorAccess::state(part.tensor), true});
+      uses.push_back({TensorAccess::state(part.tensor), true});
+      names.push_back(source.name);
+      parts.push_back(&part);
     }
-    names.resize(uses.size(), source.name);
   }
-  const auto conflict = find_conflict(uses, [&](size_t a, size_t b) { return names[a] == names[b]; });
+  // An entry that has several parts is Pieces, so each has one box.
+  const auto piece = [&](size_t use) { return Pieces::Piece{parts[use]->boxes[0].offset, parts[use]->tensor}; };
+  const auto conflict =
+      find_conflict(uses, [&](size_t a, size_t b) { return names[a] == names[b] && coincide(piece(a), piece(b)); });
   if (!conflict) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat("entries ", in_quotes(*names[conflict->first]), " and ",
-                                                 in_quotes(*names[conflict->second]),
+  const auto [first, second] = *conflict;
+  if (names[first] == names[second]) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the pieces of entry ", in_quotes(*names[first]), " at ", to_string(piece(first).offset), " and ",
+                     to_string(piece(second).offset), " share memory. Give each its own."));
+  }
+  return absl::InvalidArgumentError(absl::StrCat("entries ", in_quotes(*names[first]), " and ",
+                                                 in_quotes(*names[second]),
                                                  " share memory without being tied. Give each its own."));
 }
 
-absl::Status add_source(LoadPlan& plan, const Source& source, const World& world, Stream stream) {
+absl::Status add_source(LoadPlan& plan, const Source& source) {
   for (const Holding::Part& part : source.target.parts) {
-    Tensor to = part.tensor;
-    if (to.device().is_meta()) {
-      LoadPlan::NewStorage& fresh = plan.new_storage[TensorAccess::state(to)];
-      if (TensorAccess::state(fresh.storage) == nullptr) {
-        fresh.meta = to;
-        MESHCOMM_ASSIGN_OR_RETURN(fresh.storage, world.empty(to.shape(), to.dtype(), stream));
-      }
-      to = fresh.storage;
-    }
     if (source.blank) {
-      plan.blanks.emplace_back(to, *source.blank);
+      plan.blanks.emplace_back(part.tensor, *source.blank);
       continue;
     }
     for (const Box& box : part.boxes) {
-      MESHCOMM_ASSIGN_OR_RETURN(const Tensor view, view_box(to, box));
+      MESHCOMM_ASSIGN_OR_RETURN(const Tensor view, view_box(part.tensor, box));
       MESHCOMM_RETURN_IF_ERROR(add_reads(plan.reads, *source.stored, box.offset, view));
     }
   }
@@ -133,14 +150,15 @@ absl::StatusOr<LoadPlan> plan_load(const Catalogue& catalogue, const StateDict& 
     if (found.insert(target->tie_key()).second)
       sources.push_back({*std::move(target), blanking_op(entry), &stored->second, &name});
   }
-  MESHCOMM_RETURN_IF_ERROR(check_apart(sources));
 
   LoadPlan plan;
   for (const auto& [name, key] : absent) {
     if (!found.contains(key)) plan.missing.push_back(name);
   }
   if (!plan.missing.empty() && !options.allow_missing) return missing_error(plan.missing, catalogue);
-  for (const Source& source : sources) MESHCOMM_RETURN_IF_ERROR(add_source(plan, source, world, stream));
+  for (Source& source : sources) MESHCOMM_RETURN_IF_ERROR(add_storage(plan, source.target, world, stream));
+  MESHCOMM_RETURN_IF_ERROR(check_apart(sources));
+  for (const Source& source : sources) MESHCOMM_RETURN_IF_ERROR(add_source(plan, source));
 
   std::set<size_t> needed;
   for (const PieceRead& read : plan.reads) needed.insert(read.file);

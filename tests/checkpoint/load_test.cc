@@ -108,6 +108,27 @@ TEST_CASE("pieces and strided views are filled, and nothing around them") {
   });
 }
 
+TEST_CASE("targets may share memory only where they get the same elements") {
+  const TemporaryDirectory directory;
+  const fs::path path =
+      write_file(directory / "m.safetensors", safetensors({counting("a", {4}), counting("b", {2}, 10)}));
+  on_ranks(1, [&](const World& world) {
+    for (const Tensor& half : {filled(world, {2}), meta({2})}) {
+      const bool is_meta = half.device().is_meta();
+      StateDict twice = {{"a", Pieces{{4}, DType::int64, {{{0}, half}, {{2}, half}}}}};
+      EXPECT_ERROR(load(world.group(), path, twice), kInvalidArgument, "\"a\" at [0] and [2] share memory");
+      StateDict across = {{"a", Pieces{{4}, DType::int64, {{{2}, half}}}}, {"b", half}};
+      EXPECT_ERROR(load(world.group(), path, across), kInvalidArgument, "\"a\" and \"b\" share memory");
+      EXPECT_EQ(half.device().is_meta(), is_meta);
+    }
+    const Tensor whole = filled(world, {4});
+    const Tensor front = VALUE(whole.narrow(0, 0, 3)), back = VALUE(whole.narrow(0, 1, 3));
+    StateDict overlapping = {{"a", Pieces{{4}, DType::int64, {{{0}, front}, {{1}, back}}}}};
+    EXPECT_OK(load(world.group(), path, overlapping));
+    EXPECT_EQ(values_of(whole), iota(4));
+  });
+}
+
 TEST_CASE("a name counts as stored when it is tied to one that is") {
   const TemporaryDirectory directory;
   const fs::path path =
