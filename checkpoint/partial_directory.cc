@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
-#include <functional>
 
 #include "absl/strings/str_cat.h"
 #include "meshcomm/checkpoint/manifest.h"
@@ -53,15 +52,22 @@ bool is_lock_name(const std::string& name) {
   return name.find_first_not_of("0123456789abcdef") == digits && name.substr(digits) == kLockSuffix;
 }
 
-// The lock goes last, since it is what marks the rest as ours to remove.
+// The lock goes last, since it is what marks the rest as ours to remove. A member that has not yet heard of a failure
+// may still be adding its files, so it can take several passes.
 absl::Status remove_files_and_directory(const fs::path& directory) {
-  MESHCOMM_ASSIGN_OR_RETURN(const auto listed, list_directory(directory));
-  std::vector<std::string> names(listed.begin(), listed.end());
-  std::partition(names.begin(), names.end(), std::not_fn(is_lock_name));
-  for (const std::string& name : names) {
-    if (unlink((directory / name).c_str()) != 0) return file_error("remove", directory / name, errno);
+  constexpr int kMostPasses = 100;
+  for (int pass = 0; pass < kMostPasses; ++pass) {
+    MESHCOMM_ASSIGN_OR_RETURN(const auto names, list_directory(directory));
+    const bool only_locks = std::all_of(names.begin(), names.end(), is_lock_name);
+    for (const std::string& name : names) {
+      if (is_lock_name(name) && !only_locks) continue;
+      if (unlink((directory / name).c_str()) != 0) return file_error("remove", directory / name, errno);
+    }
+    if (!only_locks) continue;
+    if (rmdir(directory.c_str()) == 0) return absl::OkStatus();
+    if (errno != ENOTEMPTY) return file_error("remove", directory, errno);
   }
-  return rmdir(directory.c_str()) == 0 ? absl::OkStatus() : file_error("remove", directory, errno);
+  return file_error("remove", directory, ENOTEMPTY);
 }
 
 }  // namespace
@@ -116,8 +122,8 @@ absl::StatusOr<std::unique_ptr<PartialDirectory>> PartialDirectory::join(const f
 }
 
 absl::Status PartialDirectory::check_target_is_free() const {
-  struct stat target {
-  }, parent{};
+  struct stat target = {};
+  struct stat parent = {};
   if (lstat(target_.c_str(), &target) != 0) return absl::OkStatus();
   std::error_code ignored;
   if (!S_ISDIR(target.st_mode) || !fs::is_empty(target_, ignored)) {

@@ -111,6 +111,24 @@ TEST_CASE("a disk that is full or broken at any step fails the save on all, and 
   });
 }
 
+TEST_CASE("a file that a slow member adds while a failed save is cleared away does not block the next", "[cpu]") {
+  const std::string removed_meanwhile = GENERATE(".safetensors", ".lock");
+  const TemporaryDirectory directory;
+  on_ranks(1, [&](const World& world) {
+    const StateDict state = state_at(world, 1);
+    bool added = false;
+    intercept_file_calls(directory.path(), [&](const FileCall& call) {
+      if (call.name == "unlink" && call.path.extension() == removed_meanwhile && !added) {
+        added = std::ofstream(call.path.parent_path() / "late.safetensors").good();
+      }
+      return call.name == "pwrite" && !added ? fail_with(ENOSPC) : call.make();
+    });
+    EXPECT_ERROR(save(world.group(), directory / "a", state), kResourceExhausted, "No space left");
+    EXPECT(added && names_in(directory.path()).empty());
+    EXPECT_OK(save(world.group(), directory / "a", state));
+  });
+}
+
 TEST_CASE("nothing is published before it is synced, and OK comes only after the name is", "[cpu]") {
   const TemporaryDirectory directory;
   on_ranks(1, [&](const World& world) {
