@@ -123,6 +123,8 @@ absl::StatusOr<std::filesystem::path> latest_on_all(const ProcessGroup& group, c
       if (own.empty()) return "";
     } else if (const auto counter = internal::read_counter(parent / name / internal::kManifestName); counter.ok()) {
       if (answer == absl::StrCat(*counter, "/", name)) return "";
+    } else if (!absl::IsNotFound(counter.status())) {
+      return counter.status();
     }
     return absl::FailedPreconditionError(
         absl::StrCat("it does not see in ", parent.string(), " what ",

@@ -62,6 +62,7 @@ absl::StatusOr<Catalogue::Manifest> find_latest(const fs::path& parent, const Lo
   std::string remark;
   // Any error but damage might hide a good checkpoint, and training would go back without need.
   const auto pass_over = [&](const absl::Status& reason) {
+    if (absl::IsNotFound(reason)) return absl::OkStatus();  // It was removed since it was listed.
     if (!absl::IsDataLoss(reason)) return reason;
     log.write(LogLevel::warning, absl::StrCat("checkpoint::latest passes over a damaged one: ", reason.message()));
     if (remark.empty()) remark = absl::StrCat(" ", reason.message());

@@ -129,6 +129,37 @@ TEST_CASE("a file that a slow member adds while a failed save is cleared away do
   });
 }
 
+TEST_CASE("latest neither goes back nor starts afresh when a checkpoint cannot be opened for a while", "[cpu]") {
+  const TemporaryDirectory directory;
+  const fs::path parent = fs::canonical(directory.path());
+  on_ranks(2, [&](const World& world) {
+    const ProcessGroup group = world.group();
+    const StateDict state = state_at(world, 1);
+    for (const char* name : {"old", "new"}) EXPECT_OK(save(group, parent / name, state));
+    const auto fail_opening = [&](int rank, const fs::path& path, int error) {
+      intercept_opens(parent, [path, error, fails = world.rank() == GlobalRank(rank)](const FileCall& call) {
+        return fails && call.path == path ? fail_with(error) : call.make();
+      });
+    };
+    const fs::path manifest = parent / "new/manifest.meshcomm.jsonl";
+    for (const int rank : {0, 1}) {
+      fail_opening(rank, manifest, ESTALE);
+      EXPECT_ERROR(latest(group, parent), kUnavailable, absl::StrCat("global rank ", rank), "new/manifest");
+    }
+    fail_opening(0, parent / "new/shard-00002-model-00001-of-00001.safetensors", EMFILE);
+    EXPECT_ERROR(latest(group, parent), kResourceExhausted, "new/shard-00002");
+
+    // A save cannot number itself above a checkpoint that it cannot read.
+    fail_opening(0, manifest, ESTALE);
+    EXPECT_ERROR(save(group, parent / "newer", state), kUnavailable, "new/manifest");
+    EXPECT_EQ(names_in(parent), NameSet{"new", "old"});
+
+    // As when old checkpoints are being removed meanwhile.
+    fail_opening(0, parent / "old/manifest.meshcomm.jsonl", ENOENT);
+    EXPECT_EQ(VALUE(latest(group, parent)), parent / "new");
+  });
+}
+
 TEST_CASE("nothing is published before it is synced, and OK comes only after the name is", "[cpu]") {
   const TemporaryDirectory directory;
   on_ranks(1, [&](const World& world) {
