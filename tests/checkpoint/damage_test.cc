@@ -173,6 +173,19 @@ TEST_CASE("a manifest that matches its checksum is still refused if it makes no 
   }
 }
 
+TEST_CASE("small replicated tensors are written in runs that do not shrink as the group grows", "[cpu]") {
+  const int ranks = GENERATE(8, 256);
+  constexpr size_t kTensors = 256, kRun = 4;  // A run is a 64th of their bytes.
+  internal::SaveListing listing{.forms = {{DType::float32, {1024}, {{{0}, {1024}}}}}};
+  for (size_t index = 0; index < kTensors; ++index) listing.entries.push_back({absl::StrCat(1000 + index), 0, index});
+  const internal::SavePlan plan =
+      VALUE(internal::plan_save(std::vector<std::string>(ranks, listing.encode()), [](int) { return ""; }));
+  for (size_t index = 0; index < kTensors; ++index) {
+    const internal::StoredTiling& tiling = plan.contents.tilings[plan.contents.tensors[index].tiling];
+    EXPECT_EQ(tiling.files, plan.files_of[index / kRun % ranks]);
+  }
+}
+
 TEST_CASE("a manifest grows with the tensors plus the ranks, not with their product", "[cpu]") {
   constexpr int kRanks = 128, kTensors = 1000;
   std::vector<std::string> listings;
