@@ -108,7 +108,8 @@ absl::StatusOr<Merged> merge_checkpoint(const Catalogue& catalogue, const std::f
   for (const StoredFile& file : catalogue.files) {
     std::error_code ignored;
     const std::string unfinished = target.string() + kPartialSuffix;
-    if (!std::filesystem::equivalent(file.path.parent_path(), unfinished, ignored)) continue;
+    const std::filesystem::path folder = std::filesystem::canonical(file.path, ignored).parent_path();
+    if (!std::filesystem::equivalent(folder, unfinished, ignored)) continue;
     return absl::InvalidArgumentError(
         absl::StrCat("the output would be put together in ", unfinished, ", where the input is. Choose another name."));
   }

@@ -14,9 +14,9 @@ from pathlib import Path
 SAMPLE = Path(__file__).resolve().parents[1] / "checkpoint" / "version_1" / "step-7"
 
 
-def checkpoint(*words):
+def checkpoint(*words, cwd=None):
     command = [os.environ["MESHCOMM"], "checkpoint", *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=200)
+    return subprocess.run(command, capture_output=True, text=True, timeout=200, cwd=cwd)
 
 
 def read_tensors(path):
@@ -72,6 +72,12 @@ class CheckpointTest(unittest.TestCase):
         crashed = shutil.copytree(SAMPLE, self.scratch / "model.partial")
         (crashed / "0123456789abcdef.lock").touch()
         self.assert_says(checkpoint("merge", crashed, self.scratch / "model"), 1, "where the input is")
+        links = self.scratch / "links"
+        links.mkdir()
+        for file in crashed.iterdir():
+            (links / file.name).symlink_to(file)
+        self.assert_says(checkpoint("merge", links, self.scratch / "model"), 1, "where the input is")
+        self.assert_says(checkpoint("merge", "manifest.meshcomm.jsonl", "../model", cwd=crashed), 1, "where the input")
         self.assert_says(checkpoint("verify", crashed), 0, "Every byte matches")
 
     def test_merge_writes_whole_tensors(self):
