@@ -1,5 +1,6 @@
 #include "meshcomm/checkpoint/json_walk.h"
 
+#include <algorithm>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <vector>
@@ -15,13 +16,17 @@ using Visitor = absl::FunctionRef<Fault(JsonPath, const JsonValue&)>;
 
 constexpr size_t kMaxDepth = 128;
 
-std::string syntax_fault(const char* subject, size_t offset) {
-  return absl::StrCat(subject, " is not valid UTF-8 JSON, at byte ", offset);
+// `position` counts from 1. An index has many lines, and people edit it.
+std::string syntax_fault(const char* subject, std::string_view text, size_t position) {
+  const std::string_view before = text.substr(0, position - 1);
+  const auto line = 1 + std::count(before.begin(), before.end(), '\n');
+  return absl::StrCat(subject, " is not valid UTF-8 JSON, at byte ", position,
+                      line > 1 ? absl::StrCat(", on line ", line) : "");
 }
 
 class Walker final : public nlohmann::json_sax<Json> {
  public:
-  Walker(const char* subject, Visitor visit) : subject_(subject), visit_(visit) {}
+  Walker(std::string_view text, const char* subject, Visitor visit) : text_(text), subject_(subject), visit_(visit) {}
   const Fault& fault() const { return fault_; }
 
   bool null() override { return show({Kind::null}); }
@@ -43,7 +48,7 @@ class Walker final : public nlohmann::json_sax<Json> {
     return true;
   }
   bool parse_error(size_t position, const std::string&, const Json::exception&) override {
-    fault_ = syntax_fault(subject_, position);
+    fault_ = syntax_fault(subject_, text_, position);
     return false;
   }
 
@@ -63,6 +68,7 @@ class Walker final : public nlohmann::json_sax<Json> {
     return true;
   }
 
+  std::string_view text_;
   const char* subject_;
   Visitor visit_;
   std::vector<std::string> path_;
@@ -73,8 +79,8 @@ class Walker final : public nlohmann::json_sax<Json> {
 
 Fault walk_json(std::string_view text, const char* subject, Visitor visit) {
   // The parser would take a NUL for the end of the text.
-  if (const size_t nul = text.find('\0'); nul != std::string_view::npos) return syntax_fault(subject, nul + 1);
-  Walker walker(subject, visit);
+  if (const size_t nul = text.find('\0'); nul != std::string_view::npos) return syntax_fault(subject, text, nul + 1);
+  Walker walker(text, subject, visit);
   Json::sax_parse(text.begin(), text.end(), &walker);
   return walker.fault();
 }

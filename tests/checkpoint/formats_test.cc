@@ -205,6 +205,7 @@ TEST_CASE("an index must be right about its files, and cannot lead outside its d
   EXPECT_ERROR(read(R"({"weight_map":{"a":1}})"), kDataLoss, "no file name");
   EXPECT_ERROR(read(R"({"weight_map":["a"]})"), kDataLoss, "weight_map");
   EXPECT_ERROR(read(R"({"weight_map":{)"), kDataLoss, "index.json", "JSON");
+  EXPECT_ERROR(read("{\n\"weight_map\": {\n\"a\": \"sub/inside.safetensors\",\n}\n}\n"), kDataLoss, "on line 4");
   EXPECT_ERROR(read(std::string(1'000'000, '[')), kDataLoss, "nested");
 }
 
