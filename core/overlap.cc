@@ -45,6 +45,13 @@ class Runs {
   const std::byte* begin() const { return begin_; }
   const std::byte* end() const { return begin_ + bytes_; }
 
+  // All runs begin a multiple of this apart. It is 0 if there is only one.
+  int64_t pitch() const {
+    int64_t pitch = 0;
+    for (const Axis axis : outer_) pitch = std::gcd(pitch, axis.stride);
+    return pitch;
+  }
+
   bool advance() {
     for (size_t axis = 0; axis < outer_.size(); ++axis) {
       if (++index_[axis] < outer_[axis].length) {
@@ -92,6 +99,11 @@ bool same_view(const TensorState& a, const TensorState& b) {
 bool interleaved_views_overlap(const TensorState& a, const TensorState& b) {
   Runs first(a);
   Runs second(b);
+  // Two column ranges of a matrix are told apart without going through its rows.
+  if (const int64_t pitch = std::gcd(first.pitch(), second.pitch()); pitch > 0) {
+    const int64_t shift = ((second.begin() - first.begin()) % pitch + pitch) % pitch;
+    if (first.end() - first.begin() <= shift && second.end() - second.begin() <= pitch - shift) return false;
+  }
   while (true) {
     if (first.end() <= second.begin()) {
       if (!first.advance()) return false;

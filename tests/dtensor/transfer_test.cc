@@ -2,6 +2,7 @@
 
 #include "absl/time/clock.h"
 #include "meshcomm/collectives/group_access.h"
+#include "meshcomm/dtensor/inventory.h"
 #include "tests/dtensor/samples.h"
 #include "tests/support/catch.h"
 #include "tests/support/ranks.h"
@@ -156,6 +157,19 @@ TEST_CASE("columns that outgrow the cache arrive whole", "[cpu]") {
     StateDict none, state = {{"w", columns(sends ? values : Ints(values.size()))}};
     run_counted(world, VALUE(Transfer::create(world.group(), sends ? state : none, sends ? none : state)));
     EXPECT(values_of(tensor_in(state, "w")) == values_of(columns(values)));
+  });
+}
+
+TEST_CASE("many columns of a tall matrix are found to be apart without going through its rows", "[cpu]") {
+  on_ranks(1, [](const World& world) {
+    constexpr int64_t kRows = 1 << 18, kColumns = 1024;  // A walk for each pair would outlast the deadline.
+    const Tensor matrix = VALUE(Tensor::empty({kRows, kColumns}, DType::uint8));
+    StateDict to;
+    for (int64_t column = 0; column < kColumns; ++column)
+      to[std::to_string(column)] = VALUE(matrix.narrow(1, column, 1));
+    EXPECT_OK(internal::Inventory::take(world, {}, to));
+    to["corner"] = VALUE(VALUE(matrix.narrow(0, kRows - 1, 1)).narrow(1, 7, 1));
+    EXPECT_ERROR(internal::Inventory::take(world, {}, to), kInvalidArgument, "\"corner\" shares memory", "\"7\"");
   });
 }
 
