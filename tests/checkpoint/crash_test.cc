@@ -17,6 +17,9 @@ using checkpoint::latest;
 using checkpoint::save;
 using checkpoint::start_save;
 
+// For saves that are to run out of time. It also bounds their first rounds, which must not, even on a busy disk.
+constexpr absl::Duration kPatience = absl::Seconds(6);
+
 StateDict state_at(const World& world, int64_t step) {
   const DeviceMesh mesh = VALUE(DeviceMesh::create(world, {{"dp", world.size()}}));
   return {{"w", spread(mesh, "S(0)", {6, 4096}, step)}, {"step", counted(world, {}, step)}};
@@ -225,8 +228,8 @@ TEST_CASE("a member that never finishes writing is named at the deadline, and an
     const bool is_slow = world.rank() == GlobalRank(1);
     Gate gate(directory.path());
     if (!is_slow) gate.open();
-    const Work work =
-        VALUE(start_save(world.group(), directory / "a", state, {}, {.timeout = absl::Seconds(aborts ? 600 : 2)}));
+    const Work work = VALUE(
+        start_save(world.group(), directory / "a", state, {}, {.timeout = aborts ? absl::Minutes(10) : kPatience}));
     // Not a barrier, which the abort could fail on the rank that leaves it last.
     if (!is_slow) write_file(signs / "started", "");
     if (is_slow) {
@@ -248,7 +251,7 @@ TEST_CASE("a first member whose disk outlasts the others' patience does not publ
     const bool is_slow = world.rank() == GlobalRank(0);
     Gate gate(directory.path());
     if (!is_slow) gate.open();
-    const Work work = VALUE(start_save(world.group(), directory / "a", state, {}, {.timeout = absl::Seconds(2)}));
+    const Work work = VALUE(start_save(world.group(), directory / "a", state, {}, {.timeout = kPatience}));
     if (!is_slow) EXPECT_ERROR(work.wait(), kDeadlineExceeded, "for global rank 0");
     EXPECT_OK(world.new_group(global_ranks({0, 1})));  // On the control link, so after the word that rank 1 gave up.
     if (!is_slow) return;

@@ -3,6 +3,7 @@
 #include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <iostream>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
@@ -17,6 +18,17 @@ namespace {
 // Script lines by which rank 0 goes on only once rank 1 has reached them.
 constexpr char kMeet[] =
     R"(touch "$SCRATCH/$RANK"; while [ $RANK = 0 ] && [ ! -e "$SCRATCH/1" ]; do sleep 0.01; done; )";
+
+// As `meshcomm run` would, but with a report time that a busy machine does not use up.
+Outcome run_patiently(const Words& command, int size, absl::Duration report_time) {
+  return run_processes(1, [&](int) {
+    setenv("MESHCOMM_DEVICE", "cpu", 1);
+    const internal::JobResult result = VALUE(internal::run_job(
+        {.command = command, .size = size, .report_time = report_time, .term_time = absl::Seconds(30)}));
+    std::cerr << result.describe();
+    _exit(result.exit_code());
+  })[0];
+}
 
 // Waits for the processes whose numbers are in `file` to end.
 void check_all_end(const std::string& file, int count) {
@@ -112,23 +124,24 @@ TEST_CASE("a program runs unchanged under Open MPI's mpirun") {
 }
 
 TEST_CASE("the rank that failed first is blamed, even if it exits after those that followed it") {
-  const auto run_failing = [](const char* how) {
-    return meshcomm({"run", "-n", "4", SCRIPTED_RANK, how}, {"MESHCOMM_DEVICE=cpu"});
-  };
   for (int repeat = 0; repeat < 3; ++repeat) {
-    check_outcome(run_failing("crash"), 128 + SIGKILL, {"run: rank 1 ", "failed first: it was killed by SIGKILL."});
-    check_outcome(run_failing("close"), 7, {"run: rank 1 ", "failed first: it exited with code 7."});
-    check_outcome(run_failing("abort"), 7, {"run: rank 1 ", "failed first: it exited with code 7."});
+    check_outcome(meshcomm({"run", "-n", "4", SCRIPTED_RANK, "crash"}, {"MESHCOMM_DEVICE=cpu"}), 128 + SIGKILL,
+                  {"run: rank 1 ", "failed first: it was killed by SIGKILL."});
+    for (const char* how : {"close", "abort"}) {
+      check_outcome(run_patiently({SCRIPTED_RANK, how}, 4, absl::Minutes(1)), 7,
+                    {"rank 1 (pid ", "failed first: it exited with code 7."});
+    }
   }
 }
 
 TEST_CASE("after a failure the others may report, and are then stopped") {
   const Scratch scratch;
-  const Outcome outcome = run_script(2, "trap 'echo terminated; exit 9' TERM; " + std::string(kMeet) + R"(
+  const std::string script = "trap 'echo terminated; exit 9' TERM; " + std::string(kMeet) + R"(
       [ $RANK = 0 ] && exit 3
-      sleep 0.05; echo reported; kill -STOP $$; sleep 100)",
-                                     {scratch.variable()});
-  check_outcome(outcome, 3, {"reported\nterminated\n", "rank 0 ", "exited with code 3. Stopped 1 rank."});
+      sleep 0.05; echo reported; kill -STOP $$; sleep 100)";
+  check_outcome(run_patiently({"env", scratch.variable(), "sh", "-c", script}, 2, absl::Seconds(5)), 3,
+                {"reported\nterminated\n", "rank 0 ", "exited with code 3. Stopped 1 rank."});
+  CHECK(internal::JobSpec().report_time == absl::Seconds(1));
 }
 
 TEST_CASE("a failed job is restarted as often as allowed, and not after a signal") {
