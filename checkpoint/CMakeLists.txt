@@ -23,7 +23,7 @@ meshcomm_sources(
     series.cc
     shard_writer.cc)
 set_source_files_properties(running_checksum.cc running_checksum_avx2.cc TARGET_DIRECTORY meshcomm
-                            PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -O2)
+                            PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "-O2;-funroll-loops")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_property(SOURCE running_checksum_avx2.cc TARGET_DIRECTORY meshcomm APPEND PROPERTY COMPILE_OPTIONS -mavx2)
 endif()

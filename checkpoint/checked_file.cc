@@ -9,7 +9,7 @@
 namespace meshcomm::internal {
 namespace {
 
-constexpr int64_t kStepBytes = 256 << 10;  // What is still in the core's own cache when it has been read.
+constexpr int64_t kStepBytes = 512 << 10;  // What is still in the core's own cache when it has been read.
 
 }  // namespace
 

@@ -2,6 +2,7 @@
 // it more than twice as fast. All of xxHash is static here, so the two share no code.
 #include "meshcomm/checkpoint/running_checksum.h"
 
+#define XXH_NO_PREFETCH  // It is given what has just been read or written.
 #include <xxhash.h>
 
 #include "meshcomm/core/instruction_set.h"

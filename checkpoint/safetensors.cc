@@ -243,7 +243,7 @@ absl::StatusOr<std::string> write_header(const std::vector<HeaderEntry>& entries
                     to_string(shape), R"(,"data_offsets":[)", begin, ",", end, "]}");
   }
   text += "}";
-  text.resize(round_up(std::ssize(text), kLengthBytes), ' ');
+  text.resize(round_up(std::ssize(text), 64), ' ');  // The checksum then reads a tensor by whole cache lines.
   const int64_t length = std::ssize(text) - kLengthBytes;
   if (length > kMaxHeaderBytes) {
     return absl::ResourceExhaustedError(absl::StrCat("the header for ", entries.size(), " tensors would take ", length,

@@ -239,9 +239,10 @@ absl::StatusOr<Work> Channel::start_task(std::function<absl::Status()> task) {
   if (world_.fork.in_child()) return forked_child_error("make calls in");
   auto work = std::make_shared<HostWork>(health_.seen());
   progress_.push([this, work, task = std::move(task)]() mutable {
-    const absl::Status result = health_.failed() ? health_.status() : task();
+    absl::Status result = health_.failed() ? health_.status() : task();
     task = nullptr;
-    work->finish(result.ok() ? result : health_.fail(result));
+    if (!result.ok()) owner_.note_failed_call(result = health_.fail(result));
+    work->finish(std::move(result));
   });
   return Work(std::move(work));
 }

@@ -65,8 +65,7 @@ absl::StatusOr<std::shared_ptr<WorldState>> WorldState::create(std::unique_ptr<C
   WorldState* const self = state.get();  // The handlers end in its destructor.
   world.control->start(
       {[self](GlobalRank from, const std::string& notice) { self->on_notice(from, notice); },
-       [self](GlobalRank from, const std::string& question) { return self->on_question(from, question); },
-       [](GlobalRank) {}});
+       [self](GlobalRank from, const std::string& question) { return self->on_question(from, question); }});
 
   Channel& everyone = *state->everyone_;
   const absl::StatusOr<Device> device = choose_device(options.device, world.settings, world.local_rank,

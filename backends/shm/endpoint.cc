@@ -96,13 +96,14 @@ absl::StatusOr<bool> Endpoint::diagnose(ListAwaited list_awaited, absl::Function
   };
   list_again();
   monitor_.note_wait({awaited_, held_up_, steady_now() - *began_, call_->timeout});
-  // A peer that is gone may have done its part first. So look for it before looking at what it did.
+  // A peer that is gone or has failed may have done its part first. So look for that before looking at what it did.
   const auto lost = std::find_if(awaited_.begin(), awaited_.end(), [&](GroupRank peer) {
     const Port& theirs = port(peer.value());
     return theirs.state.load() != PortState::open || monitor_.has_left(peer);
   });
+  const absl::Status failure = monitor_.status();
   if (ready()) return true;
-  MESHCOMM_RETURN_IF_ERROR(monitor_.status());
+  MESHCOMM_RETURN_IF_ERROR(failure);
   if (const std::optional<int> peer = find_disagreement()) {
     return monitor_.report_disagreement(GroupRank(*peer), Chain::collectives);
   }

@@ -5,6 +5,7 @@
 
 #include "absl/time/clock.h"
 #include "tests/support/catch.h"
+#include "tests/support/gate.h"
 #include "tests/support/ranks.h"
 #include "tests/support/tensors.h"
 
@@ -134,13 +135,14 @@ TEST_CASE("members that list a new group differently are told") {
 
 TEST_CASE("a killed rank is named by all, even those who wait through others") {
   const int victim = GENERATE(0, 2);
+  const Gate ready;
   std::vector<Outcome> outcomes = run_ranks({4}, [&](const World& world) {
     const int rank = world.rank().value();
     const int witness = (victim + 1) % 4;
     const int last = (victim + 3) % 4;
     ProcessGroup apart;
     if (rank == witness || rank == last) apart = VALUE(world.new_group(global_ranks({witness, last})));
-    EXPECT_OK(world.group().barrier());
+    ready.meet(world);
     if (rank == victim) raise(SIGKILL);
     EXPECT_ERROR(rank == last ? apart.barrier() : world.group().all_reduce(zeros(100'000)), kUnavailable,
                  "global rank " + std::to_string(victim) + " on ");
@@ -174,9 +176,11 @@ TEST_CASE("a group that is dropped with work in flight is left when the work end
 }
 
 TEST_CASE("a call's timeout holds behind started work") {
-  on_ranks(2, [](const World& world) {
+  const Gate started;
+  on_ranks(2, [&](const World& world) {
     const GlobalRank peer(1 - world.rank().value());
     const Work work = VALUE(world.group().start({op::Recv{zeros(1), peer}}));
+    started.meet(world);
     if (is_rank(world, 0))
       EXPECT_ERROR(world.group().barrier({.timeout = absl::Milliseconds(200)}), kDeadlineExceeded, "issue order");
     EXPECT_ERROR(work.wait(), kDeadlineExceeded, "held up its next call for 200ms");
@@ -217,8 +221,10 @@ TEST_CASE("at the deadline, the error says who is missing and what it is doing")
 }
 
 TEST_CASE("abort ends every wait on every rank") {
-  on_ranks(3, [](const World& world) {
+  const Gate ready;
+  on_ranks(3, [&](const World& world) {
     const ProcessGroup other = VALUE(world.new_group(global_ranks({0, 1, 2})));
+    ready.meet(world);
     std::jthread aborter([&] {
       absl::SleepFor(absl::Milliseconds(300));
       if (is_rank(world, 1)) world.abort(absl::CancelledError("the loss is NaN"));
@@ -246,9 +252,10 @@ TEST_CASE("a block that a failed call exposed is never handed out again", "[one 
 }
 
 TEST_CASE("across hosts, metadata travels and calls are compared", "[one host]") {
+  const Gate ready;
   Job job{4};
   job.before_joining = [](int rank) { setenv("MESHCOMM_HOST_ID", rank % 2 == 0 ? "even" : "odd", 1); };
-  on_ranks(job, [](const World& world) {
+  on_ranks(job, [&](const World& world) {
     const int rank = world.rank().value();
     EXPECT_EQ(world.local_size(), 2);
     EXPECT_EQ(world.local_rank(), rank / 2);
@@ -256,6 +263,7 @@ TEST_CASE("across hosts, metadata travels and calls are compared", "[one host]")
               std::vector<std::string>{"", "x", "xx", "xxx"});
     EXPECT_OK(VALUE(world.new_group(global_ranks({rank % 2, rank % 2 + 2}))).all_reduce(zeros(1)));
     EXPECT_OK(world.group().barrier());
+    ready.meet(world);
     EXPECT_ERROR(world.group().barrier({.label = rank == 3 ? "b" : "a"}), kFailedPrecondition, "\"a\"", "\"b\"");
   });
 }

@@ -16,6 +16,7 @@ if(MPI_FOUND AND MPIEXEC_EXECUTABLE)
   add_test(NAME ${name} COMMAND ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 4 $<TARGET_FILE:inside_mpi>)
   set(open_mpi OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
                PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader)
+  list(APPEND open_mpi ASAN_OPTIONS=detect_leaks=0)  # Open MPI's modules leak.
   set_tests_properties(${name} PROPERTIES LABELS embedding TIMEOUT 120 ENVIRONMENT "${open_mpi}")
 endif()
 
