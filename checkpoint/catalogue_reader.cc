@@ -1,6 +1,7 @@
 #include "meshcomm/checkpoint/catalogue_reader.h"
 
 #include <algorithm>
+#include <future>
 #include <tuple>
 
 #include "meshcomm/checkpoint/manifest.h"
@@ -8,6 +9,27 @@
 #include "meshcomm/dtensor/pieces.h"
 
 namespace meshcomm::internal {
+namespace {
+
+// Below this, a second thread gains less than its start and the block that both may have to check.
+constexpr int64_t kSharedFromBytes = 16 * kBlockBytes;
+
+// How many of the reads the calling thread makes. Those for a GPU keep to it, since they are ordered on one stream.
+size_t own_share(absl::Span<const PieceRead* const> reads) {
+  int64_t total = 0;
+  for (const PieceRead* const read : reads) {
+    if (!read->to.device().is_cpu()) return reads.size();
+    total += read->to.nbytes();
+  }
+  if (total < kSharedFromBytes) return reads.size();
+  size_t count = 1;
+  for (int64_t own = reads[0]->to.nbytes(); count < reads.size() && 2 * own + reads[count]->to.nbytes() < total;) {
+    own += reads[count++]->to.nbytes();
+  }
+  return count;
+}
+
+}  // namespace
 
 absl::Status add_reads(std::vector<PieceRead>& reads, const StoredTensor& stored, const Shape& offset,
                        const Tensor& to) {
@@ -33,6 +55,17 @@ absl::Status CatalogueReader::read(const std::vector<PieceRead>& reads) {
   std::sort(order.begin(), order.end(), [](const PieceRead* a, const PieceRead* b) {
     return std::tie(a->file, a->from.begin) < std::tie(b->file, b->from.begin);
   });
+  const size_t own = own_share(order);
+  if (own == order.size()) return read_in_order(order);
+  // Its future waits for it, whatever happens to this thread's share.
+  std::future<absl::Status> rest = std::async(
+      [&] { return CatalogueReader(catalogue_, Stream()).read_in_order(absl::MakeSpan(order).subspan(own)); });
+  absl::Status status = read_in_order({order.data(), own});
+  status.Update(rest.get());
+  return status;
+}
+
+absl::Status CatalogueReader::read_in_order(absl::Span<const PieceRead* const> order) {
   for (size_t first = 0, end = 0; first < order.size(); first = end) {
     while (end < order.size() && order[end]->file == order[first]->file) ++end;
     MESHCOMM_RETURN_IF_ERROR(read_file({&order[first], end - first}));

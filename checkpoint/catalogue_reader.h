@@ -25,12 +25,14 @@ class CatalogueReader {
  public:
   CatalogueReader(const Catalogue& catalogue, Stream stream) : catalogue_(catalogue), boxes_(stream) {}
 
-  // Goes through one file at a time, in the order of its bytes.
+  // Goes through one file at a time, in the order of its bytes. A second thread takes the later half of a large job, so
+  // that one hashes while the other waits for the disk.
   absl::Status read(const std::vector<PieceRead>& reads);
   // Reads a whole file and keeps nothing. `progress` is told each further number of bytes.
   absl::Status verify(size_t file, absl::FunctionRef<void(int64_t)> progress);
 
  private:
+  absl::Status read_in_order(absl::Span<const PieceRead* const> order);
   absl::Status read_file(absl::Span<const PieceRead* const> reads);
   absl::StatusOr<BlockChecks*> checks_of(size_t file);
 

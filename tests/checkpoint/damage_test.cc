@@ -108,6 +108,27 @@ TEST_CASE("damage fails the load on every member, but only if one of them needs 
   });
 }
 
+TEST_CASE("a load that two threads share is whole, and damage is found in the share of either", "[cpu]") {
+  const TemporaryDirectory directory;
+  on_ranks(1, [&](const World& world) {
+    constexpr int64_t kCount = 3 * kBlockBytes / 8 + 5;  // So the shares meet inside a block.
+    StateDict saved, state;
+    for (int index = 0; index < 6; ++index) {
+      saved[absl::StrCat(index)] = counted(world, {kCount}, index);
+      state[absl::StrCat(index)] = filled(world, {kCount});
+    }
+    EXPECT_OK(save(world.group(), directory / "a", saved));
+    EXPECT_OK(load(world.group(), directory / "a", state));
+    for (int index = 0; index < 6; ++index) EXPECT(values_at(state, absl::StrCat(index)) == iota(kCount, index));
+    for (const int64_t block : {1, 9, 17}) {
+      const int64_t at = block * kBlockBytes + kBlockBytes / 2;
+      flip_byte(directory / "a" / kFirstShard, at);
+      EXPECT_ERROR(load(world.group(), directory / "a", state), kDataLoss, absl::StrCat("from ", block * kBlockBytes));
+      flip_byte(directory / "a" / kFirstShard, at);
+    }
+  });
+}
+
 TEST_CASE("reads in any order give the file's bytes, and fail exactly if they touch a damaged block", "[cpu]") {
   const TemporaryDirectory directory;
   const Bytes content = random_bytes(4 * kBlockBytes + 1000, 1);
