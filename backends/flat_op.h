@@ -39,7 +39,7 @@ constexpr bool has_root(OpKind kind) {
   return kind == OpKind::broadcast || kind == OpKind::reduce || kind == OpKind::gather || kind == OpKind::scatter;
 }
 
-// One operation as a backend sees it: checked, translated, and on gapless buffers but for `spacing`.
+// One operation as a backend sees it: checked, translated, and on gapless buffers but for the two spacings.
 //
 // A buffer that this member has no use for is null, and so may be one with no elements. A broadcast has `in` == `out`
 // everywhere. Otherwise the two are apart or in place, which means that the smaller one is this member's own piece of
@@ -58,8 +58,8 @@ struct FlatOp {
   Dims in_counts, out_counts;
   // Of this call and all before it on its chain: the group's collectives, or one ordered pair's sends.
   uint64_t fingerprint = 0;
-  // Of the buffer of a send or recv. Only a group that is all in one host's shared memory is given gaps.
-  Spacing spacing;
+  // Only a send, a recv or an even all_to_all has gaps, and only in a group that is all in one host's shared memory.
+  Spacing in_spacing, out_spacing;
 };
 
 }  // namespace meshcomm::internal

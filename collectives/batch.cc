@@ -9,10 +9,6 @@
 namespace meshcomm::internal {
 namespace {
 
-int64_t staging_bytes(const TensorState* tensor) {
-  return tensor == nullptr || tensor->contiguous ? 0 : round_up(tensor->numel * size_of(tensor->dtype), 256);
-}
-
 // Then one stretch of scratch serves both.
 bool staged_in_place(const CheckedOp& op) {
   return op.in != nullptr && op.out != nullptr && same_view(*op.in, *op.out);
@@ -36,7 +32,7 @@ absl::Status Batch::check(absl::Span<const OpView> ops, const Roster& roster, bo
     flat_.resize(size_);
   }
   rank_ = roster.rank();
-  alone_ = roster.size() == 1;
+  members_ = roster.size();
   on_one_host_ = on_one_host;
   device_ = Device::cpu();
   has_tensors_ = false;
@@ -79,9 +75,22 @@ absl::Status Batch::match_sends_to_self(absl::Span<const OpView> ops) {
   return absl::OkStatus();
 }
 
-std::optional<Spacing> Batch::spacing_for(OpKind kind, const CheckedOp& op) const {
-  if (!is_point_to_point(kind) || op.sample->contiguous || !on_one_host_ || !device_.is_cpu()) return std::nullopt;
-  return spacing_of(op.sample->shape, op.sample->strides, size_of(op.sample->dtype));
+Spacing Batch::spacing_for(OpKind kind, const CheckedOp& op, const TensorState* tensor) const {
+  if (tensor == nullptr || tensor->contiguous || !on_one_host_ || !device_.is_cpu()) return {};
+  const Dims shape = tensor->shape, strides = tensor->strides;
+  const int64_t element = size_of(tensor->dtype);
+  if (is_point_to_point(kind)) return spacing_of(shape, strides, element).value_or(Spacing());
+  if (kind != OpKind::all_to_all || !op.in_counts.empty()) return {};
+  Shape piece(shape.begin(), shape.end());
+  piece[0] /= members_;
+  Spacing spacing = spacing_of(piece, strides, element).value_or(Spacing());
+  spacing.piece_stride = piece[0] * strides[0] * element;
+  return spacing;
+}
+
+int64_t Batch::staging_bytes(OpKind kind, const CheckedOp& op, const TensorState* tensor) const {
+  if (tensor == nullptr || tensor->contiguous || spacing_for(kind, op, tensor).has_gaps()) return 0;
+  return round_up(tensor->numel * size_of(tensor->dtype), 256);
 }
 
 void Batch::fingerprint(absl::Span<const OpView> ops, std::string_view label, const Origin& origin, Chains& chains) {
@@ -90,9 +99,10 @@ void Batch::fingerprint(absl::Span<const OpView> ops, std::string_view label, co
     const OpView& op = ops[index];
     const CheckedOp& checked = checked_[index];
     write_record(op, checked, label, origin, chains, records_[index]);
-    if (is_local(op.kind, checked) || spacing_for(op.kind, checked)) continue;
-    const int64_t in_bytes = staging_bytes(checked.in);
-    scratch_bytes_ += in_bytes + (in_bytes > 0 && staged_in_place(checked) ? 0 : staging_bytes(checked.out));
+    if (is_local(op.kind, checked)) continue;
+    const int64_t in_bytes = staging_bytes(op.kind, checked, checked.in);
+    scratch_bytes_ +=
+        in_bytes + (in_bytes > 0 && staged_in_place(checked) ? 0 : staging_bytes(op.kind, checked, checked.out));
   }
 }
 
@@ -112,20 +122,20 @@ void Batch::flatten(std::byte* scratch) {
     }
     std::byte* in = buffer_of(op.in);
     std::byte* out = buffer_of(op.out);
-    const std::optional<Spacing> spacing = spacing_for(record.kind, op);
-    if (const int64_t bytes = staging_bytes(op.in); bytes > 0 && !spacing) {
+    if (const int64_t bytes = staging_bytes(record.kind, op, op.in); bytes > 0) {
       in = std::exchange(scratch, scratch + bytes);
       packs_.push_back(plan_copy(in, row_major_strides(op.in->shape), op.in->data, op.in->strides, op.in->shape,
                                  size_of(op.in->dtype)));
     }
-    if (const int64_t bytes = staging_bytes(op.out); bytes > 0 && !spacing) {
+    if (const int64_t bytes = staging_bytes(record.kind, op, op.out); bytes > 0) {
       out = staged_in_place(op) ? in : std::exchange(scratch, scratch + bytes);
       unpacks_.push_back(plan_copy(op.out->data, op.out->strides, out, row_major_strides(op.out->shape), op.out->shape,
                                    size_of(op.out->dtype)));
     }
     FlatOp& flat = flat_[flat_size_++];
     write_flat(record, op, in, out, flat);
-    flat.spacing = spacing.value_or(Spacing());
+    flat.in_spacing = spacing_for(record.kind, op, op.in);
+    flat.out_spacing = spacing_for(record.kind, op, op.out);
   }
 }
 

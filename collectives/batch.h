@@ -34,11 +34,12 @@ class Batch {
  private:
   absl::Status match_sends_to_self(absl::Span<const OpView> ops);
   bool is_local(OpKind kind, const CheckedOp& op) const {
-    return alone_ || (is_point_to_point(kind) && op.peer == rank_);
+    return members_ == 1 || (is_point_to_point(kind) && op.peer == rank_);
   }
 
-  // That of a send's or recv's strided tensor, if it needs no staging.
-  std::optional<Spacing> spacing_for(OpKind kind, const CheckedOp& op) const;
+  // With no gaps, unless `tensor` is strided and the backend can take it as it is.
+  Spacing spacing_for(OpKind kind, const CheckedOp& op, const TensorState* tensor) const;
+  int64_t staging_bytes(OpKind kind, const CheckedOp& op, const TensorState* tensor) const;
 
   // These never shrink, so that a call neither allocates nor clears them.
   std::vector<CheckedOp> checked_;
@@ -46,7 +47,8 @@ class Batch {
   std::vector<FlatOp> flat_;
   size_t size_ = 0, flat_size_ = 0;
   GroupRank rank_{0};
-  bool alone_ = false, on_one_host_ = false;
+  int members_ = 1;
+  bool on_one_host_ = false;
   Device device_ = Device::cpu();
   bool has_tensors_ = false;
   std::vector<size_t> sends_to_self_, recvs_from_self_;

@@ -14,7 +14,7 @@ template <class Byte>
 class Cursor {
  public:
   Cursor(SpacedBytes<Byte> place, int64_t bytes) : spacing_(place.spacing) {
-    const bool is_gapless = spacing_.row_bytes == 0;
+    const bool is_gapless = !spacing_.has_gaps();
     const int64_t column = is_gapless ? place.at : place.at % spacing_.row_bytes;
     next_ = place.start + column + (is_gapless ? 0 : place.at / spacing_.row_bytes * spacing_.stride);
     left_in_row_ = is_gapless ? bytes : spacing_.row_bytes - column;

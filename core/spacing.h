@@ -10,7 +10,10 @@ namespace meshcomm::internal {
 
 // How a run of bytes lies in memory: in gapless rows that start `stride` apart or, by default, with no gaps at all.
 struct Spacing {
+  bool has_gaps() const { return row_bytes != 0; }
+
   int64_t row_bytes = 0, stride = 0;
+  int64_t piece_stride = 0;  // Between runs, in a buffer with gaps that has one for each member.
 };
 
 // That of a strided view in row-major order, if its rows are evenly spaced and so long that packing gains nothing.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "meshcomm/core/shape_math.h"
+#include "meshcomm/core/spacing.h"
 
 namespace meshcomm::internal {
 namespace {
@@ -128,7 +129,43 @@ class Lowering {
     return true;
   }
 
+  // A view of `array` whose entries along dim 0 are the parcels, if they are boxes in long rows and evenly apart.
+  std::optional<Tensor> side_by_side(const Array& array, Parcels parcels, const Shape& shape) {
+    if (!spacing_of(Dims(shape).subspan(1), array.strides, size_of(array.dtype))) return std::nullopt;
+    std::vector<Place> starts;
+    for (const Parcel& parcel : parcels) {
+      const std::vector<Box> boxes = boxes_of(parcel.region);
+      if (boxes.size() != 1) return std::nullopt;
+      starts.push_back(array.place_of(boxes[0].local_offset));
+    }
+    const int64_t apart = starts[1].offset - starts[0].offset;
+    for (int64_t at = 0; at < std::ssize(starts); ++at) {
+      if (apart < 0 || starts[at] != starts[0] + at * apart) return std::nullopt;
+    }
+    Shape strides = array.strides;
+    strides.insert(strides.begin(), apart / size_of(array.dtype));
+    return program_.view(starts[0], shape, array.dtype, strides);
+  }
+
+  // Every member gives it the same shape, whether its own tensors are packed or left as they are.
+  void all_to_all_of_boxes(const Stage& stage, const Array& from, const Array& to) {
+    Shape shape = shape_of(stage.sends[0].region);
+    shape.insert(shape.begin(), std::ssize(stage.sends));
+    std::optional<Tensor> in = side_by_side(from, stage.sends, shape);
+    std::optional<Tensor> out = side_by_side(to, stage.receives, shape);
+    if (!in) in = program_.view(outgoing(from, stage.sends).place, shape, route_.dtype);
+    const Message arrival = out ? Message() : message_for(to, stage.receives);
+    if (!out) out = program_.view(arrival.place, shape, route_.dtype);
+    program_.communicate({stage.dims, stage.on_source_mesh}, {op::AllToAll{*in, *out}});
+    deliver(to, stage.receives, arrival);
+  }
+
   void collective(const Stage& stage, const Array& from, const Array& to) {
+    if (stage.pattern == Pattern::all_to_all && setting_.device.is_cpu() && stage.dims.size() == 1 &&
+        stage.sends.size() > 1 && stage.from.shape().size() < kMaxDims && divides_evenly(stage.from) &&
+        divides_evenly(stage.to)) {
+      return all_to_all_of_boxes(stage, from, to);
+    }
     const Message in = outgoing(from, stage.sends);
     const Message out = message_for(to, stage.receives);
     program_.communicate({stage.dims, stage.on_source_mesh}, {operation(stage, view(in), view(out))});

@@ -69,13 +69,13 @@ Element identity_of(DType dtype, ReduceOp op) {
   }
 }
 
-namespace {
-
-Place place_of(const Array& array, Dims local_offset) {
+Place Array::place_of(Dims local_offset) const {
   int64_t elements = 0;
-  for (size_t dim = 0; dim < local_offset.size(); ++dim) elements += local_offset[dim] * array.strides[dim];
-  return array.place + elements * size_of(array.dtype);
+  for (size_t dim = 0; dim < local_offset.size(); ++dim) elements += local_offset[dim] * strides[dim];
+  return place + elements * size_of(dtype);
 }
+
+namespace {
 
 // The same runs, placed one after another.
 Region closed_up(Region region) {
@@ -108,7 +108,7 @@ std::optional<Place> Array::flat(const Region& region) const {
     if (length > 1 && strides[dim] != stride) return std::nullopt;
     stride *= length;
   }
-  return place_of(*this, start);
+  return place_of(start);
 }
 
 void Program::add_copy(Place to, Dims to_strides, Place from, Dims from_strides, Dims shape, DType dtype) {
@@ -122,7 +122,7 @@ void Program::copy(const Array& to, const Region& to_region, const Array& from, 
   const std::vector<Box> targets = boxes_of(to_region);
   const std::vector<Box> sources = boxes_of(from_region);
   for (size_t at = 0; at < targets.size(); ++at) {
-    add_copy(place_of(to, targets[at].local_offset), to.strides, place_of(from, sources[at].local_offset), from.strides,
+    add_copy(to.place_of(targets[at].local_offset), to.strides, from.place_of(sources[at].local_offset), from.strides,
              targets[at].size, to.dtype);
   }
 }

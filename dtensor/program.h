@@ -30,6 +30,7 @@ struct Array {
   Shape strides;
   DType dtype;
 
+  Place place_of(Dims local_offset) const;
   // Where `region` starts, if its elements lie row-major with no gaps.
   std::optional<Place> flat(const Region& region) const;
 };

@@ -25,6 +25,12 @@ class Division {
   int64_t bytes(int member) const { return offset(member + 1) - offset(member); }
   int64_t largest() const { return largest_; }
 
+  // Byte `at` of a member's piece of `buffer`.
+  template <class Byte>
+  SpacedBytes<Byte> place(Byte* buffer, const Spacing& spacing, int member, int64_t at = 0) const {
+    return {buffer + (spacing.has_gaps() ? member * spacing.piece_stride : offset(member)), spacing, at};
+  }
+
  private:
   std::vector<int64_t> ends_;  // Empty when the pieces are even.
   int64_t largest_ = 0;

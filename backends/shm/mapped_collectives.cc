@@ -6,7 +6,8 @@ namespace meshcomm::internal::shm {
 
 // A buffer that is absent or empty stands in nobody's way.
 MappedCollectives::Buffers MappedCollectives::own_buffers(const FlatOp& op) const {
-  return {op.in == nullptr ? 0 : endpoint_.offset_of(op.in), op.out == nullptr ? 0 : endpoint_.offset_of(op.out)};
+  return {op.in == nullptr ? 0 : endpoint_.offset_of(op.in), op.out == nullptr ? 0 : endpoint_.offset_of(op.out),
+          op.out_spacing};
 }
 
 const std::byte* MappedCollectives::in_of(int member, const FlatOp& op) const {
@@ -47,7 +48,7 @@ absl::Status MappedCollectives::show_buffers_and_counts(Collective& call) {
     if (offer.count != op.in_counts[member]) {
       return endpoint_.monitor().report_unequal_counts(GroupRank(member), op.in_counts[member], offer.count);
     }
-    shown_[member].out = offer.target;
+    shown_[member] = {0, offer.target};
     call.largest = std::max(call.largest, offer.largest);
   }
   steps_.consume_below(step + 1);
@@ -100,9 +101,9 @@ void MappedCollectives::work(const Collective& call) {
       for (int distance = 0; distance < size; ++distance) {
         const int member = endpoint_.after(distance);
         // An uneven call has shown the piece itself.
-        const int64_t at = op.out_counts.empty() ? call.out.offset(rank) : 0;
-        mover_.copy(endpoint_.address(member, shown_[member].out + at), op.in + call.in.offset(member),
-                    call.in.bytes(member), call.streaming);
+        const int piece = op.out_counts.empty() ? rank : 0;
+        mover_.copy(call.out.place(endpoint_.address(member, shown_[member].out), shown_[member].out_spacing, piece),
+                    call.in.place(op.in, op.in_spacing, member), call.in.bytes(member), call.streaming);
       }
       return;
     case OpKind::all_reduce:

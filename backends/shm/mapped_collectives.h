@@ -28,6 +28,7 @@ class MappedCollectives {
  private:
   struct Buffers {
     int64_t in, out;
+    Spacing out_spacing;
   };
   Buffers own_buffers(const FlatOp& op) const;
   const std::byte* in_of(int member, const FlatOp& op) const;

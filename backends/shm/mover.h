@@ -16,6 +16,13 @@ class Mover {
     copy_bytes(to, from, bytes, streaming);
   }
 
+  void copy(SpacedBytes<std::byte> to, SpacedBytes<const std::byte> from, int64_t bytes, bool streaming) {
+    if (!to.spacing.has_gaps() && !from.spacing.has_gaps())
+      return copy(to.start + to.at, from.start + from.at, bytes, streaming);
+    bytes_read_ += bytes;
+    copy_spaced(to, from, bytes, streaming);
+  }
+
   void reduce(const FlatOp& op, absl::Span<const std::byte* const> inputs, absl::Span<std::byte* const> outputs,
               int64_t bytes) {
     bytes_read_ += bytes * std::ssize(inputs);

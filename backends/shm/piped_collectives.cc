@@ -110,8 +110,8 @@ void PipedCollectives::write_for_each(const Collective& call, const Cut& cut, in
     const int peer = endpoint_.after(distance);
     const int64_t bytes = chunk_at(at, cut.chunk, call.in.bytes(peer));
     if (bytes > 0)
-      mover_.copy(slot + cut.chunk * place_of(peer, endpoint_.rank()), call.op->in + call.in.offset(peer) + at, bytes,
-                  call.far);
+      mover_.copy({slot + cut.chunk * place_of(peer, endpoint_.rank())},
+                  call.in.place(call.op->in, call.op->in_spacing, peer, at), bytes, call.far);
   }
 }
 
@@ -122,21 +122,21 @@ absl::Status PipedCollectives::scatter(const Collective& call) {
   const Cut each = cut(call.largest, endpoint_.size() - 1);
   const bool from_all = op.kind == OpKind::all_to_all;
   const bool writes = from_all || rank == call.root;
-  const auto keep = [&](int member, int64_t at, const std::byte* piece, int64_t piece_at) {
+  const auto keep = [&](int member, int64_t at, SpacedBytes<const std::byte> chunk) {
     const int64_t bytes = chunk_at(at, each.chunk, from_all ? call.out.bytes(member) : call.own_bytes);
     if (bytes == 0) return;
-    mover_.copy(op.out + (from_all ? call.out.offset(member) : 0) + at, piece + piece_at, bytes, call.streaming);
+    mover_.copy(call.out.place(op.out, op.out_spacing, from_all ? member : 0, at), chunk, bytes, call.streaming);
   };
   const auto read_from = [&](int peer, int64_t at, uint64_t step) {
     MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step));
-    keep(peer, at, steps_.slot(peer, step).payload(each.slot_bytes), each.chunk * place_of(rank, peer));
+    keep(peer, at, {steps_.slot(peer, step).payload(each.slot_bytes) + each.chunk * place_of(rank, peer)});
     return absl::OkStatus();
   };
   return pipeline(
       each, writes, true, [&](int64_t at, std::byte* slot) { write_for_each(call, each, at, slot); },
       [&](int64_t at, uint64_t step) {
         if (!writes) return read_from(call.root, at, step);
-        keep(rank, at, op.in, call.in.offset(rank) + at);
+        keep(rank, at, call.in.place(op.in, op.in_spacing, rank, at));
         for (int distance = 1; from_all && distance < endpoint_.size(); ++distance) {
           MESHCOMM_RETURN_IF_ERROR(read_from(endpoint_.after(distance), at, step));
         }

@@ -84,7 +84,7 @@ void PointToPoint::advance_send(Message& message) {
     if (small) {
       copy_bytes(envelope.payload, op.in, message.bytes);
     } else {
-      envelope.spacing = op.spacing;
+      envelope.spacing = op.in_spacing;
     }
     envelope.fingerprint = op.fingerprint;
     envelope.source = source;
@@ -100,14 +100,15 @@ void PointToPoint::advance_send(Message& message) {
       return;
     }
     if (const int64_t bytes = senders_part(source, lane.target, message.bytes); bytes > 0) {
-      copy_spaced({endpoint_.address(message.peer, lane.target), lane.spacing}, {op.in, op.spacing}, bytes, streaming_);
+      copy_spaced({endpoint_.address(message.peer, lane.target), lane.spacing}, {op.in, op.in_spacing}, bytes,
+                  streaming_);
     }
     lane.chunks_written.store(++side.chunks, std::memory_order_release);
     message.phase = Phase::awaiting_peer;
   } else if (message.phase == Phase::piping) {
     if (side.chunks >= lane.chunks_read.load(std::memory_order_acquire) + kSlots) return;
     const int64_t bytes = std::min(chunk_bytes(message.bytes), message.bytes - message.moved);
-    copy_spaced({endpoint_.own_port().send_slots[side.chunks % kSlots]}, {op.in, op.spacing, message.moved}, bytes,
+    copy_spaced({endpoint_.own_port().send_slots[side.chunks % kSlots]}, {op.in, op.in_spacing, message.moved}, bytes,
                 side.distance.is_far());
     lane.chunks_written.store(++side.chunks, std::memory_order_release);
     message.moved += bytes;
@@ -141,20 +142,21 @@ void PointToPoint::advance_recv(Message& message) {
       if (message.phase == Phase::piping && Distance::is_due(side.piped++, message.bytes))
         side.distance.lay_trail(endpoint_.own_port().trail);
       lane.target = target;
-      lane.spacing = op.spacing;
+      lane.spacing = op.out_spacing;
       lane.answered.store(number, std::memory_order_release);
       if (envelope.source == kUnmapped) return;
       endpoint_.wake(message.peer);
       const int64_t at = senders_part(envelope.source, target, message.bytes);
-      copy_spaced({op.out, op.spacing, at}, {endpoint_.address(message.peer, envelope.source), envelope.spacing, at},
-                  message.bytes - at, streaming_);
+      copy_spaced({op.out, op.out_spacing, at},
+                  {endpoint_.address(message.peer, envelope.source), envelope.spacing, at}, message.bytes - at,
+                  streaming_);
     }
   } else {
     if (lane.chunks_written.load(std::memory_order_acquire) == side.chunks) return;
     if (message.phase == Phase::piping) {
       const int64_t bytes = std::min(chunk_bytes(message.bytes), message.bytes - message.moved);
-      copy_spaced({op.out, op.spacing, message.moved}, {endpoint_.port(message.peer).send_slots[side.chunks % kSlots]},
-                  bytes, streaming_);
+      copy_spaced({op.out, op.out_spacing, message.moved},
+                  {endpoint_.port(message.peer).send_slots[side.chunks % kSlots]}, bytes, streaming_);
       message.moved += bytes;
     } else {
       message.moved = message.bytes;

@@ -177,31 +177,54 @@ TEST_CASE("the sends and recvs of a batch cannot deadlock on their order") {
   });
 }
 
-TEST_CASE("a message steps over the gaps between long rows, on either side and in any memory", "[cpu]") {
-  on_ranks(2, [](const World& world) {
-    std::mt19937 random(5);
-    const bool sends = world.rank() == GlobalRank(0);
-    for (int trial = 0; trial < 60; ++trial) {
-      // The first outgrows the cache.
-      const Shape shape = {trial == 0 ? 700 : 1 + static_cast<int64_t>(random() % 90), 3,
-                           trial == 0 ? 515 : 30 + static_cast<int64_t>(random() % 300)};
-      // Each side has no gaps, or gaps after each entry of dim 0, or after each of dim 1; and is mapped or not.
-      const uint32_t choices = random() >> (sends ? 0 : 8);
-      const int gapped_dim = static_cast<int>(choices % 256 / 2 % 3);
-      Shape padded = shape;
-      padded[gapped_dim] += 2;
-      const int64_t numel = padded[0] * padded[1] * padded[2];
-      const Tensor plain = VALUE(Tensor::from_vector(Ints(numel, -1), padded));
-      const Tensor whole = choices % 2 == 0 ? plain : VALUE(world.empty(padded, DType::int64));
-      EXPECT_OK(whole.copy_from(plain));
-      const Tensor view = VALUE(whole.narrow(gapped_dim, 1, shape[gapped_dim]));
+// A view with no gaps, or gaps after each entry of dim 0, or after each of dim 1, in a tensor of -1s.
+struct Gapped {
+  Gapped(const World& world, const Shape& shape, int gapped_dim, bool is_mapped) {
+    Shape padded = shape;
+    padded[gapped_dim] += 2;
+    const Tensor plain = VALUE(Tensor::from_vector(Ints(padded[0] * padded[1] * padded[2], -1), padded));
+    whole = is_mapped ? VALUE(world.empty(padded, DType::int64)) : plain;
+    EXPECT_OK(whole.copy_from(plain));
+    view = VALUE(whole.narrow(gapped_dim, 1, shape[gapped_dim]));
+  }
 
-      const Ints payload = iota(view.numel(), trial);
-      if (sends) EXPECT_OK(view.copy_from(VALUE(Tensor::from_vector(payload, shape))));
-      EXPECT_OK(sends ? world.group().send(view, GlobalRank(1)) : world.group().recv(view, GlobalRank(0)));
-      EXPECT(values_of(view) == payload);
-      const Ints all = values_of(whole);
-      EXPECT_EQ(std::count(all.begin(), all.end(), -1), numel - view.numel());
+  void fill(const Ints& values) const { EXPECT_OK(view.copy_from(VALUE(Tensor::from_vector(values, view.shape())))); }
+  void expect(const Ints& values) const {
+    EXPECT(values_of(view) == values);
+    const Ints all = values_of(whole);
+    EXPECT_EQ(std::count(all.begin(), all.end(), -1), whole.numel() - view.numel());
+  }
+
+  Tensor whole, view;
+};
+
+TEST_CASE("sends and all_to_all step over the gaps between long rows, on either side and in any memory", "[cpu]") {
+  on_ranks(3, [](const World& world) {
+    const int rank = world.rank().value();
+    std::mt19937 shared(5), own(rank);
+    const auto gapped = [&](const Shape& shape) {
+      return Gapped(world, shape, static_cast<int>(own() % 3), own() % 4 > 0);
+    };
+    for (int trial = 0; trial < 40; ++trial) {
+      // The first outgrows the cache.
+      const Shape shape = {3 * (trial == 0 ? 140 : 1 + static_cast<int64_t>(shared() % 20)), 3,
+                           trial == 0 ? 515 : 30 + static_cast<int64_t>(shared() % 300)};
+      const int64_t piece = shape[0] * shape[2];
+      const auto values_from = [&](int sender) { return iota(3 * piece, 1'000'000 * sender + trial); };
+      const Gapped in = gapped(shape), message = gapped(shape), out = gapped(shape);
+      in.fill(values_from(rank));
+      const Op ring[] = {op::Send{in.view, GlobalRank((rank + 1) % 3)},
+                         op::Recv{message.view, GlobalRank((rank + 2) % 3)}};
+      EXPECT_OK(VALUE(world.group().start(ring)).wait());
+      message.expect(values_from((rank + 2) % 3));
+
+      EXPECT_OK(world.group().all_to_all(in.view, out.view));
+      Ints expected;
+      for (int sender = 0; sender < 3; ++sender) {
+        const Ints theirs = values_from(sender);
+        expected.insert(expected.end(), theirs.begin() + rank * piece, theirs.begin() + (rank + 1) * piece);
+      }
+      out.expect(expected);
     }
   });
 }

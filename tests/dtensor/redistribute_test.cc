@@ -175,6 +175,32 @@ TEST_CASE("between two meshes of the same ranks, a pattern with a name is one co
   });
 }
 
+TEST_CASE("shards with long rows go from one dim to another, whatever the strides on each rank") {
+  on_ranks(4, [](const World& world) {
+    Random own(world.rank().value());
+    const Shape shape = {4, 8, 512};
+    const auto move = [&](const DeviceMesh& mesh, const char* from, const char* to) {
+      const Context context(std::string(from) + " to " + to);
+      const auto layout = [&](const char* text) { return VALUE(Layout::create(mesh.grid(), placed(text), shape)); };
+      for (int round = 0; round < 3; ++round) {
+        const Sample source = sample_of(mesh, layout(from), own);
+        const DTensor target = blank_dtensor(mesh, layout(to), own);
+        EXPECT_OK(target.copy_from(source.tensor));
+        expect_values(target, source.whole);
+        expect_values(VALUE(source.tensor.redistribute(placed(to))), source.whole);
+      }
+    };
+    const DeviceMesh line = VALUE(DeviceMesh::create(world, {{"tp", 4}}));
+    for (const char* from : {"S(0)", "S(1)", "S(2)"}) {
+      for (const char* to : {"S(0)", "S(1)", "S(2)"}) move(line, from, to);
+    }
+    const DeviceMesh square = VALUE(DeviceMesh::create(world, {{"dp", 2}, {"tp", 2}}));
+    for (const char* from : {"S(0),S(1)", "R,S(1)", "S(2),S(1)"}) {
+      for (const char* to : {"S(0),S(2)", "S(2),S(2)", "S(1),S(2)"}) move(square, from, to);
+    }
+  });
+}
+
 TEST_CASE("copy_from works in place, and once warm allocates nothing", "[one host]") {
   on_ranks(4, [](const World& world) {
     const DeviceMesh mesh = VALUE(DeviceMesh::create(world, {{"dp", 2}, {"tp", 2}}));
