@@ -89,10 +89,10 @@ void MappedCollectives::work(const Collective& call) {
   switch (op.kind) {
     case OpKind::broadcast:
       aim_at_all(share_at);
-      return copy_to_outputs(in_of(call.root, op) + share_at, share_bytes, call.streaming);
+      return mover_.copy_to_each(outputs_, in_of(call.root, op) + share_at, share_bytes, call.streaming);
     case OpKind::all_gather:
       aim_at_all(call.out.offset(rank));
-      return copy_to_outputs(op.in, call.own_bytes, call.streaming);
+      return mover_.copy_to_each(outputs_, op.in, call.own_bytes, call.streaming);
     case OpKind::gather:
       return mover_.copy(out_of(call.root, op) + call.out.offset(rank), op.in, call.own_bytes, call.streaming);
     case OpKind::scatter:
@@ -115,14 +115,6 @@ void MappedCollectives::work(const Collective& call) {
     default:
       outputs_.push_back(op.out);
       return reduce_to_outputs(op, call.in.offset(rank), call.own_bytes);
-  }
-}
-
-void MappedCollectives::copy_to_outputs(const std::byte* from, int64_t bytes, bool streaming) const {
-  // Short enough that the source is fetched once and stays in the nearest caches for the other outputs.
-  constexpr int64_t kStretch = 64 << 10;
-  for (int64_t at = 0; at < bytes; at += kStretch) {
-    for (std::byte* const to : outputs_) mover_.copy(to + at, from + at, std::min(kStretch, bytes - at), streaming);
   }
 }
 

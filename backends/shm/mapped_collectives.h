@@ -35,7 +35,7 @@ class MappedCollectives {
   std::byte* out_of(int member, const FlatOp& op) const;
 
   void work(const Collective& call);
-  void copy_to_outputs(const std::byte* from, int64_t bytes, bool streaming) const;
+
   void reduce_to_outputs(const FlatOp& op, int64_t at, int64_t bytes);
 
   Endpoint& endpoint_;

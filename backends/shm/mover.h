@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <bit>
 
 #include "meshcomm/backends/flat_op.h"
@@ -21,6 +22,21 @@ class Mover {
       return copy(to.start + to.at, from.start + from.at, bytes, streaming);
     bytes_read_ += bytes;
     copy_spaced(to, from, bytes, streaming);
+  }
+
+  // The source is fetched once, and stays in the nearest caches for the other targets. Streams take short turns, so
+  // that fetching the source overlaps with all of them.
+  void copy_to_each(absl::Span<std::byte* const> targets, const std::byte* from, int64_t bytes, bool streaming) {
+    const int64_t stretch = streaming ? 4 << 10 : 64 << 10;
+    for (int64_t at = 0; at < bytes; at += stretch) {
+      const int64_t length = std::min(stretch, bytes - at);
+      for (std::byte* const to : targets) {
+        if (to == from) continue;
+        bytes_read_ += length;
+        streaming ? stream_unfenced(to + at, from + at, length) : copy_bytes(to + at, from + at, length);
+      }
+    }
+    if (streaming) fence_streams();
   }
 
   void reduce(const FlatOp& op, absl::Span<const std::byte* const> inputs, absl::Span<std::byte* const> outputs,
