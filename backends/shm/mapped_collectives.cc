@@ -89,10 +89,10 @@ void MappedCollectives::work(const Collective& call) {
   switch (op.kind) {
     case OpKind::broadcast:
       aim_at_all(share_at);
-      return mover_.copy_to_each(outputs_, in_of(call.root, op) + share_at, share_bytes, call.streaming);
+      return copy_to_outputs(in_of(call.root, op) + share_at, share_bytes, call.streaming);
     case OpKind::all_gather:
       aim_at_all(call.out.offset(rank));
-      return mover_.copy_to_each(outputs_, op.in, call.own_bytes, call.streaming);
+      return copy_to_outputs(op.in, call.own_bytes, call.streaming);
     case OpKind::gather:
       return mover_.copy(out_of(call.root, op) + call.out.offset(rank), op.in, call.own_bytes, call.streaming);
     case OpKind::scatter:
@@ -116,6 +116,12 @@ void MappedCollectives::work(const Collective& call) {
       outputs_.push_back(op.out);
       return reduce_to_outputs(op, call.in.offset(rank), call.own_bytes);
   }
+}
+
+void MappedCollectives::copy_to_outputs(const std::byte* from, int64_t bytes, bool streaming) {
+  targets_.clear();
+  for (std::byte* const output : outputs_) targets_.push_back({output, streaming});
+  mover_.copy_to_each(targets_, from, bytes);
 }
 
 void MappedCollectives::reduce_to_outputs(const FlatOp& op, int64_t at, int64_t bytes) {

@@ -36,6 +36,7 @@ class MappedCollectives {
 
   void work(const Collective& call);
 
+  void copy_to_outputs(const std::byte* from, int64_t bytes, bool streaming);
   void reduce_to_outputs(const FlatOp& op, int64_t at, int64_t bytes);
 
   Endpoint& endpoint_;
@@ -44,6 +45,7 @@ class MappedCollectives {
   std::vector<Buffers> shown_;
   std::vector<const std::byte*> inputs_;
   std::vector<std::byte*> outputs_;
+  std::vector<Mover::Target> targets_;
 };
 
 }  // namespace meshcomm::internal::shm

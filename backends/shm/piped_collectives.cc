@@ -10,6 +10,12 @@ int64_t chunk_at(int64_t at, int64_t chunk, int64_t piece_bytes) {
   return std::clamp<int64_t>(piece_bytes - at, 0, chunk);
 }
 
+// Between two members one phase moves no more bytes than two, but past the cache it overlaps its traffic less well.
+bool takes_one_phase(const Collective& call, int members) {
+  if (members == 2) return call.op->kind == OpKind::reduce || !call.streaming;
+  return call.own_bytes * members <= kOnePhaseUpToBytes;
+}
+
 }  // namespace
 
 PipedCollectives::Cut PipedCollectives::cut(int64_t bytes, int chunks_in_slot, int chunks) {
@@ -52,10 +58,7 @@ absl::Status PipedCollectives::run(const Collective& call) {
       return reduce_scatter(call);
     case OpKind::all_reduce:
     case OpKind::reduce:
-      // With two members, one phase moves no more bytes than two.
-      return endpoint_.size() == 2 || call.own_bytes * endpoint_.size() <= kOnePhaseUpToBytes
-                 ? reduce_in_one_phase(call)
-                 : reduce_in_two_phases(call);
+      return takes_one_phase(call, endpoint_.size()) ? reduce_in_one_phase(call) : reduce_in_two_phases(call);
     default:
       return steps_.barrier();
   }
@@ -85,6 +88,8 @@ absl::Status PipedCollectives::gather(const Collective& call) {
   const bool to_all = op.kind == OpKind::all_gather;
   // When every member writes, nobody idles until the first chunk comes, so fewer steps are better.
   const Cut whole = cut(call.largest, 1, to_all ? 2 : kUsualChunks);
+  // Then the writes of the own piece overlap with fetching it.
+  const bool keeps_early = to_all && call.streaming;
   const auto keep = [&](int member, int64_t at, const std::byte* chunk) {
     const int64_t bytes = chunk_at(at, whole.chunk, call.out.bytes(member));
     if (bytes > 0) mover_.copy(op.out + call.out.offset(member) + at, chunk, bytes, call.streaming);
@@ -92,10 +97,14 @@ absl::Status PipedCollectives::gather(const Collective& call) {
   return pipeline(
       whole, to_all || rank != call.root, to_all || rank == call.root,
       [&](int64_t at, std::byte* slot) {
-        if (at < call.own_bytes) mover_.copy(slot, op.in + at, chunk_at(at, whole.chunk, call.own_bytes), call.far);
+        const int64_t bytes = chunk_at(at, whole.chunk, call.own_bytes);
+        if (bytes == 0) return;
+        if (!keeps_early) return mover_.copy(slot, op.in + at, bytes, call.far);
+        const Mover::Target targets[] = {{slot, call.far}, {op.out + call.out.offset(rank) + at, true}};
+        mover_.copy_to_each(targets, op.in + at, bytes);
       },
       [&](int64_t at, uint64_t step) {
-        if (at < call.own_bytes) keep(rank, at, op.in + at);
+        if (at < call.own_bytes && !keeps_early) keep(rank, at, op.in + at);
         for (int distance = 1; distance < endpoint_.size(); ++distance) {
           const int peer = endpoint_.after(distance);
           MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step, whole.slot_bytes));
@@ -226,7 +235,7 @@ absl::Status PipedCollectives::reduce_in_two_phases(const Collective& call) {
       const int peer = endpoint_.after(distance);
       MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step + 1));
       const int64_t at = start_of(round, peer);
-      mover_.copy(op.out + at, steps_.slot(peer, step + 1).aligned, bytes_at(at), call.streaming);
+      mover_.copy(op.out + at, steps_.slot(peer, step + 1).aligned, bytes_at(at), call.streaming && op.out != op.in);
     }
     steps_.consume_below(step + 2);
     return absl::OkStatus();
