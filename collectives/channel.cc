@@ -131,13 +131,12 @@ absl::Status Channel::run(const OpView& op, const CallOptions& options, const Ca
 
   CallRecord record;
   write_record(op, direct_, options.label, source.origin, chains_, record);
-  FlatOp flat;
-  write_flat(record, direct_, buffer_of(direct_.in), buffer_of(direct_.out), flat);
-  traffic_.add(flat);
+  write_flat(record, direct_, buffer_of(direct_.in), buffer_of(direct_.out), direct_flat_);
+  traffic_.add(direct_flat_);
   const CallContext call{options.timeout ? *options.timeout : world_.timeout};
   recorder_.note(record);
   executing_.store(true, std::memory_order_relaxed);
-  absl::Status status = host_communicator_->run({&flat, 1}, call);
+  absl::Status status = host_communicator_->run({&direct_flat_, 1}, call);
   executing_.store(false, std::memory_order_relaxed);
   return show(std::move(status));
 }

@@ -107,6 +107,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   std::atomic<int> unnoted_refusals_ = 0;  // Collectives of threads that got no turn. The next call chains them.
   Chains chains_;
   CheckedOp direct_;
+  FlatOp direct_flat_;  // Kept, since clearing one for each call takes as long as filling it.
   std::vector<OpView> views_;
   Batch batch_;
 

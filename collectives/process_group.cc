@@ -1,8 +1,10 @@
 #include "meshcomm/collectives/process_group.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "meshcomm/collectives/channel.h"
+#include "meshcomm/collectives/control_messages.h"
 #include "meshcomm/collectives/group_access.h"
 #include "meshcomm/core/errors.h"
 
@@ -20,6 +22,32 @@ absl::Status no_group() { return internal::empty_handle_error("ProcessGroup"); }
 absl::Status run_one(const std::shared_ptr<Channel>& channel, const OpView& op, const CallOptions& options,
                      const internal::CallSource& source = kFromUser) {
   return channel ? channel->run(op, options, source) : no_group();
+}
+
+absl::StatusOr<std::vector<std::string>> gather_texts(const std::shared_ptr<Channel>& channel, std::string_view mine,
+                                                      const CallOptions& options, internal::Origin origin) {
+  if (!channel) return no_group();
+  const int members = channel->roster().size();
+  const auto gather = [&](const void* in, int64_t in_count, void* out, int64_t out_count, DType dtype, Dims rows) {
+    MESHCOMM_ASSIGN_OR_RETURN(const Tensor piece,
+                              Tensor::view(const_cast<void*>(in), {in_count}, dtype, Device::cpu()));
+    MESHCOMM_ASSIGN_OR_RETURN(const Tensor whole, Tensor::view(out, {out_count}, dtype, Device::cpu()));
+    return run_one(channel, {.kind = OpKind::all_gather, .in = &piece, .out = &whole, .out_rows = rows}, options,
+                   {.origin = origin, .is_metadata = true});
+  };
+  const int64_t own_length = std::ssize(mine);
+  std::vector<int64_t> lengths(members);
+  MESHCOMM_RETURN_IF_ERROR(gather(&own_length, 1, lengths.data(), members, DType::int64, {}));
+  std::string joined(std::accumulate(lengths.begin(), lengths.end(), int64_t{0}), '\0');
+  if (!joined.empty()) {
+    MESHCOMM_RETURN_IF_ERROR(gather(mine.data(), own_length, joined.data(), std::ssize(joined), DType::uint8, lengths));
+  }
+
+  std::vector<std::string> all;
+  all.reserve(lengths.size());
+  int64_t at = 0;
+  for (const int64_t length : lengths) all.push_back(joined.substr(std::exchange(at, at + length), length));
+  return all;
 }
 
 }  // namespace
@@ -80,26 +108,16 @@ absl::Status ProcessGroup::barrier(const CallOptions& options) const { return ru
 
 absl::StatusOr<std::vector<std::string>> ProcessGroup::all_gather_bytes(std::string_view mine,
                                                                         const CallOptions& options) const {
-  const auto gather = [&](const void* in, int64_t in_count, void* out, int64_t out_count, DType dtype, Dims rows) {
-    MESHCOMM_ASSIGN_OR_RETURN(const Tensor piece,
-                              Tensor::view(const_cast<void*>(in), {in_count}, dtype, Device::cpu()));
-    MESHCOMM_ASSIGN_OR_RETURN(const Tensor whole, Tensor::view(out, {out_count}, dtype, Device::cpu()));
-    return run_one(channel_, {.kind = OpKind::all_gather, .in = &piece, .out = &whole, .out_rows = rows}, options,
-                   {.origin = {"all_gather_bytes", 1}, .is_metadata = true});
-  };
-  const int64_t own_length = std::ssize(mine);
-  std::vector<int64_t> lengths(size());
-  MESHCOMM_RETURN_IF_ERROR(gather(&own_length, 1, lengths.data(), size(), DType::int64, {}));
-  std::string joined(std::accumulate(lengths.begin(), lengths.end(), int64_t{0}), '\0');
-  if (!joined.empty()) {
-    MESHCOMM_RETURN_IF_ERROR(gather(mine.data(), own_length, joined.data(), std::ssize(joined), DType::uint8, lengths));
-  }
+  return gather_texts(channel_, mine, options, {"all_gather_bytes", 1});
+}
 
-  std::vector<std::string> all;
-  all.reserve(lengths.size());
-  int64_t at = 0;
-  for (const int64_t length : lengths) all.push_back(joined.substr(std::exchange(at, at + length), length));
-  return all;
+absl::Status ProcessGroup::agree(const absl::Status& mine, const CallOptions& options) const {
+  const std::string own = mine.ok() ? "" : internal::encode_status(mine);
+  MESHCOMM_ASSIGN_OR_RETURN(const std::vector<std::string> all, gather_texts(channel_, own, options, {"agree", 2}));
+  const auto first = std::find_if(all.begin(), all.end(), [](const std::string& report) { return !report.empty(); });
+  if (first == all.end() || std::count(all.begin(), all.end(), own) == size()) return mine;
+  return internal::with_context(internal::decode_status(*first),
+                                channel_->world().control->describe(members()[first - all.begin()]));
 }
 
 absl::Status ProcessGroup::run(const Op& op, const CallOptions& options) const {

@@ -51,6 +51,10 @@ class ProcessGroup {
   absl::StatusOr<std::vector<std::string>> all_gather_bytes(std::string_view mine,
                                                             const CallOptions& options = {}) const;
 
+  // Collective. Gives every member the first failure among their `mine`, with its rank named unless all had that very
+  // one. The group stays sound.
+  absl::Status agree(const absl::Status& mine, const CallOptions& options = {}) const;
+
   // Any operation; the methods above are its shorthands.
   absl::Status run(const Op& op, const CallOptions& options = {}) const;
   // Starts independent operations as one batch, after the work now on the stream and beside what follows.

@@ -11,15 +11,6 @@ namespace examples {
 
 using namespace meshcomm;
 
-absl::Status agree(const World& world, const absl::Status& mine) {
-  const std::string report = mine.ok() ? "" : static_cast<char>(mine.code()) + std::string(mine.message());
-  MESHCOMM_ASSIGN_OR_RETURN(const std::vector<std::string> reports, world.group().all_gather_bytes(report));
-  for (const std::string& theirs : reports) {
-    if (!theirs.empty()) return {static_cast<absl::StatusCode>(theirs[0]), theirs.substr(1)};
-  }
-  return absl::OkStatus();
-}
-
 absl::StatusOr<std::vector<MeshDim>> pipeline_dims(const std::string& text, int world_size) {
   MESHCOMM_ASSIGN_OR_RETURN(std::vector<MeshDim> dims, parse_mesh(absl::AsciiStrToLower(text)));
   double ranks = 1;  // Negative if a size is left open.

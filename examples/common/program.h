@@ -10,9 +10,6 @@
 
 namespace examples {
 
-// Collective over the world: the first failure among the ranks' `mine`.
-absl::Status agree(const meshcomm::World& world, const absl::Status& mine);
-
 // The dims pp and tp, in the order given. One that is left out has size 1.
 absl::StatusOr<std::vector<meshcomm::MeshDim>> pipeline_dims(const std::string& text, int world_size);
 

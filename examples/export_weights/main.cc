@@ -19,7 +19,6 @@ namespace export_weights {
 namespace {
 
 using namespace meshcomm;
-using examples::agree;
 
 struct Arguments {
   std::optional<std::string> model;
@@ -91,7 +90,7 @@ absl::StatusOr<Job> prepare(const Arguments& arguments, int world_size) {
 
 absl::Status run(const World& world, const Arguments& arguments, std::ostream& out) {
   const absl::StatusOr<Job> job = prepare(arguments, world.size());
-  MESHCOMM_RETURN_IF_ERROR(agree(world, job.status()));
+  MESHCOMM_RETURN_IF_ERROR(world.group().agree(job.status()));
   MESHCOMM_ASSIGN_OR_RETURN(const DeviceMesh mesh, DeviceMesh::create(world, job->dims));
   MESHCOMM_ASSIGN_OR_RETURN(const ProcessGroup stages, mesh.group("pp"));
   const std::vector<Weight> weights = partition(job->model, stages.size());
@@ -122,7 +121,7 @@ absl::Status run(const World& world, const Arguments& arguments, std::ostream& o
 
 absl::Status run_command(const World& world, int argc, char** argv, std::ostream& out) {
   const absl::StatusOr<Arguments> arguments = parse_arguments(argc, argv);
-  MESHCOMM_RETURN_IF_ERROR(agree(world, arguments.status()));
+  MESHCOMM_RETURN_IF_ERROR(world.group().agree(arguments.status()));
   out << arguments->help;
   return arguments->help.empty() ? run(world, *arguments, out) : absl::OkStatus();
 }

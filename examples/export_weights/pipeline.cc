@@ -22,14 +22,12 @@ absl::Status wait_for(const Tensor& tensor) {
   return first.to(Device::cpu()).status();
 }
 
-absl::Status check(const World& world, const Weight& weight, const Tensor& whole, const StoredBytes& stored) {
-  MESHCOMM_ASSIGN_OR_RETURN(const Tensor on_host, whole.to(Device::cpu()));
-  absl::Status same = stored.compare(weight.name, on_host);
+absl::Status check(const Weight& weight, const Tensor& whole, const StoredBytes& stored) {
   if (whole.shape() != weight.shape || whole.dtype() != weight.dtype) {
-    same = absl::DataLossError(absl::StrCat(weight.name, " arrived as ", to_string(whole), "."));
+    return absl::DataLossError(absl::StrCat(weight.name, " arrived as ", to_string(whole), "."));
   }
-  if (same.ok()) return same;
-  return {same.code(), absl::StrCat("on global rank ", world.rank().value(), ", ", same.message())};
+  MESHCOMM_ASSIGN_OR_RETURN(const Tensor on_host, whole.to(Device::cpu()));
+  return stored.compare(weight.name, on_host);
 }
 
 }  // namespace
@@ -68,7 +66,7 @@ absl::StatusOr<Exported> export_all(const DeviceMesh& mesh, const std::vector<We
 
     const int copies_held = weight.split ? 1 : tp_size;
     exported.bytes_moved += whole.nbytes() * (world.size() - copies_held);
-    MESHCOMM_RETURN_IF_ERROR(examples::agree(world, check(world, weight, whole, stored)));
+    MESHCOMM_RETURN_IF_ERROR(world.group().agree(check(weight, whole, stored)));
     on_progress(++done);
   }
   return exported;

@@ -89,7 +89,7 @@ absl::Status report(const DeviceMesh& mesh, const Model& model, const Progress& 
 
 absl::Status run(const World& world, int argc, char** argv, std::ostream& out) {
   const absl::StatusOr<Job> job = prepare(argc, argv, world.size());
-  MESHCOMM_RETURN_IF_ERROR(examples::agree(world, job.status()));
+  MESHCOMM_RETURN_IF_ERROR(world.group().agree(job.status()));
   out << job->help;
   if (!job->help.empty()) return absl::OkStatus();
   MESHCOMM_ASSIGN_OR_RETURN(const DeviceMesh mesh, DeviceMesh::create(world, job->dims));

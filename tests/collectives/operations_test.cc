@@ -261,6 +261,21 @@ TEST_CASE("all_gather_bytes carries text of any length") {
   });
 }
 
+TEST_CASE("agree gives every member the first failure, and names its rank unless all had it") {
+  on_ranks(3, [](const World& world) {
+    const ProcessGroup group = VALUE(world.new_group(global_ranks({2, 1, 0})));
+    const int rank = world.rank().value();
+    const absl::Status own = absl::NotFoundError("no file " + std::to_string(rank));
+    EXPECT_OK(group.agree(absl::OkStatus()));
+    EXPECT_ERROR(group.agree(rank == 2 ? absl::OkStatus() : own), kNotFound, "global rank 1 on ", ": no file 1");
+    EXPECT_ERROR(group.agree(own), kNotFound, "global rank 2 on ", ": no file 2");
+    EXPECT_ERROR(group.agree(rank == 0 ? absl::DataLossError("") : absl::OkStatus()), kDataLoss, "global rank 0 on ");
+    EXPECT_EQ(group.agree(absl::InvalidArgumentError("bad flag")), absl::InvalidArgumentError("bad flag"));
+    EXPECT_OK(group.barrier());
+    EXPECT_ERROR(ProcessGroup().agree(absl::OkStatus()), kInvalidArgument, "ProcessGroup");
+  });
+}
+
 TEST_CASE("disjoint sets of ranks make their own groups with no call by the others") {
   on_ranks(4, [](const World& world) {
     const int64_t rank = world.rank().value();
