@@ -26,6 +26,8 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES 80) # Machine code and PTX, which the driver compiles for any later GPU.
 endif()
 enable_language(CUDA)
+# nvcc may use another g++ than ours, whose libraries must not come before our own in a link.
+set(CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES ${CUDAToolkit_LIBRARY_DIR})
 # CMake before 3.25.2 does not know nvcc's flag for C++20.
 if(CMAKE_VERSION VERSION_LESS 3.25.2)
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)

@@ -1,6 +1,5 @@
 #include "meshcomm/core/bulk_copy.h"
 
-#include <hwy/cache_control.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "meshcomm/core/bulk_copy.cc"
+#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
@@ -67,12 +67,12 @@ void stream_unfenced(std::byte* to, const std::byte* from, int64_t bytes) {
 
 void fence_streams() { hwy::FlushStream(); }
 
-bool outgrows_cache(int64_t bytes) {
-  // A core seldom reaches more than this, whatever the socket reports in all. Other work takes half of it.
+// A core seldom reaches more than 32 MiB, whatever the socket reports in all. Other work takes half of it.
+int64_t usable_cache_bytes = [] {
   constexpr int64_t kUsualReach = 32 << 20;
-  static const int64_t reported = sysconf(_SC_LEVEL3_CACHE_SIZE);
-  return bytes >= (reported > 0 ? std::min(reported, kUsualReach) : kUsualReach) / 2;
-}
+  const int64_t reported = sysconf(_SC_LEVEL3_CACHE_SIZE);
+  return (reported > 0 ? std::min(reported, kUsualReach) : kUsualReach) / 2;
+}();
 
 void copy_short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis& rows) {
   MESHCOMM_DISPATCH(short_rows)(to, from, row_bytes, rows);

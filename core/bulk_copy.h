@@ -16,8 +16,11 @@ inline void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes) {
   fence_streams();
 }
 
+// Of the last-level cache. Ranks on one host may differ, so no protocol may depend on it. Only tests change it.
+extern int64_t usable_cache_bytes;
+
 // Whether work that reads and writes `bytes` in all would only flush the last-level cache by writing through it.
-bool outgrows_cache(int64_t bytes);
+inline bool outgrows_cache(int64_t bytes) { return bytes >= usable_cache_bytes; }
 
 // A repetition of a copy. Strides are in bytes.
 struct CopyAxis {

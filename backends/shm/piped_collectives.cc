@@ -10,9 +10,8 @@ int64_t chunk_at(int64_t at, int64_t chunk, int64_t piece_bytes) {
   return std::clamp<int64_t>(piece_bytes - at, 0, chunk);
 }
 
-// Between two members one phase moves no more bytes than two, but past the cache it overlaps its traffic less well.
 bool takes_one_phase(const Collective& call, int members) {
-  if (members == 2) return call.op->kind == OpKind::reduce || !call.streaming;
+  if (members == 2) return call.op->kind == OpKind::reduce || call.own_bytes < kPairInTwoPhasesFromBytes;
   return call.own_bytes * members <= kOnePhaseUpToBytes;
 }
 

@@ -22,6 +22,10 @@ inline constexpr int64_t kMappedFromBytes = 8 << 10;
 // Up to here, a reduction's time is in its steps, so each member reads all the inputs and saves one.
 inline constexpr int64_t kOnePhaseUpToBytes = 32 << 10;
 
+// Between two members one phase moves no more bytes than two, but past a usual cache it overlaps its traffic less well.
+// Both must choose alike, and their own caches may differ.
+inline constexpr int64_t kPairInTwoPhasesFromBytes = 4 << 20;
+
 inline constexpr int64_t kSmallestChunkBytes = 8 << 10;
 inline constexpr int kUsualChunks = 4;
 

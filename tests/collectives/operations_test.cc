@@ -56,6 +56,26 @@ TEST_CASE("every operation is right when it outgrows the cache", "[cpu]") {
   });
 }
 
+TEST_CASE("every operation is right when it outgrows the caches of some ranks only", "[cpu]") {
+  Job job{GENERATE(2, 3)};
+  job.before_joining = [](int rank) {
+    if (rank != 1) internal::usable_cache_bytes = 0;
+  };
+  on_ranks(job, [](const World& world) {
+    uint64_t seed = 0;
+    for (const OpKind kind : kDataOps) {
+      for (const Memory memory : {Memory::plain, Memory::world}) {
+        for (const bool uneven : {false, true}) {
+          for (const int64_t rows : {5'001, 40'000}) {
+            check_trial(world, world.group(),
+                        {.kind = kind, .rows = rows, .columns = 3, .memory = memory, .uneven = uneven, .seed = ++seed});
+          }
+        }
+      }
+    }
+  });
+}
+
 TEST_CASE("random operations on a shuffled group match the model") {
   on_ranks(GENERATE(1, 2, 3, 4, 5, 6, 7, 8), [](const World& world) {
     std::mt19937_64 random(world.size());
