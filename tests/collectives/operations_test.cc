@@ -68,7 +68,13 @@ TEST_CASE("every operation is right when it outgrows the caches of some ranks on
         for (const bool uneven : {false, true}) {
           for (const int64_t rows : {5'001, 40'000}) {
             check_trial(world, world.group(),
-                        {.kind = kind, .rows = rows, .columns = 3, .memory = memory, .uneven = uneven, .seed = ++seed});
+                        {.kind = kind,
+                         .rows = rows,
+                         .columns = 3,
+                         .memory = memory,
+                         .uneven = uneven,
+                         .in_place = rows == 5'001,
+                         .seed = ++seed});
           }
         }
       }
