@@ -5,7 +5,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/meshcomm
 
 build_packages=(g++ cmake ninja-build libabsl-dev libspdlog-dev libhwy-dev libasio-dev libxxhash-dev
-  nlohmann-json3-dev libcli11-dev libgloo-dev libdlpack-dev catch2)
+  nlohmann-json3-dev libcli11-dev libgloo-dev libdlpack-dev catch2 python3)
 
 # Installs the Debian packages that are absent, or prints the command when it may not.
 install_packages() {

@@ -97,11 +97,16 @@ TEST_CASE("six training ranks hand their weights to two inference ranks of anoth
     (trains ? from : to)["qkv"] = weight;
     const Transfer transfer = VALUE(Transfer::create(both.group(), from, to, {.scratch_bytes = 600 << 10}));
     EXPECT(scratch_of(transfer) <= 600 << 10);
+    // Every replica takes a share, unless only its twin is on the receivers' host.
+    const auto is_near = [&](int other) {
+      return VALUE(both.host_of(GlobalRank(other))) == VALUE(both.host_of(GlobalRank(6)));
+    };
+    const bool sends = trains && (is_near(rank) || !is_near((rank + 3) % 6));
     for (int step = 1; step < 3; ++step) {
       if (trains) train(step);
       const int64_t sent = GroupAccess::traffic(both).bytes_sent;
       run_counted(both, transfer, step == 2);
-      EXPECT_EQ(GroupAccess::traffic(both).bytes_sent > sent, trains);  // Every replica takes a share.
+      EXPECT_EQ(GroupAccess::traffic(both).bytes_sent > sent, sends);
       if (!trains) EXPECT_EQ(values_of(VALUE(weight.full_tensor())), iota(product(shape), step));
     }
     EXPECT_OK(side.close());
