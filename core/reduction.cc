@@ -1,4 +1,4 @@
-// The CPU's reductions and casts. Highway compiles this file once for each instruction set .
+// The CPU's reductions and casts. Highway compiles this file once for each instruction set.
 #include "meshcomm/core/reduction.h"
 
 #include <algorithm>

@@ -48,7 +48,7 @@ class PointToPoint {
   };
 
   bool advance_all();
-  // Each takes the message as far as it can go without waiting.
+  // Each takes the message one phase or one chunk further, if that needs no wait.
   void advance_send(Message& message);
   void advance_recv(Message& message);
 

@@ -70,7 +70,7 @@ class Gpu {
   // Whether `owner` is a block that needs no keeping on this stream.
   static bool is_ordered_by(const std::shared_ptr<void>& owner, const StreamState& stream);
   // Drops what no longer needs keeping. That runs users' deleters, which may wait for the device, so the caller must
-  // hold no lock and must not be the watchdog. Unless `ask`, it goes by the events already seen done.
+  // hold no lock and must not be the watchdog. Unless `ask`, most calls go by the events already seen done.
   void release_finished(bool ask);
 
  private:

@@ -62,10 +62,10 @@ class Model {
     }
 
     if (has_out) EXPECT_EQ(bytes_of(out.view), expected);
-    if (in_place) return;
-    EXPECT_EQ(bytes_of(in.view), input);
-    set_bytes(out.view, Bytes(expected.size(), kUntouched));
-    EXPECT_EQ(bytes_of(out.storage), Bytes(out.storage.nbytes(), kUntouched));
+    if (!in_place) EXPECT_EQ(bytes_of(in.view), input);
+    const Buffer& written = in_place && !gathers ? in : out;
+    set_bytes(written.view, Bytes(written.view.nbytes(), kUntouched));
+    EXPECT_EQ(bytes_of(written.storage), Bytes(written.storage.nbytes(), kUntouched));
   }
 
  private:
