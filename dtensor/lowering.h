@@ -20,7 +20,7 @@ struct LoweredRoute {
   int64_t scratch_bytes;
 };
 
-// Turns regions into addresses. Only what does not lie flat in memory is packed.
+// Turns regions into addresses. Only what a backend cannot take as it lies is packed.
 LoweredRoute lower(const Route& route, const Setting& setting);
 
 // Reduces the terms at `terms`, one fold after another, into `to`. The terms are left as they are.

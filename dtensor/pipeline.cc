@@ -259,13 +259,14 @@ class Builder {
     return region;
   }
 
+  Place start_of(int piece, const Extent& block) const {
+    Shape local_offset = block.offset;
+    for (size_t dim = 0; dim < local_offset.size(); ++dim) local_offset[dim] -= inventory_.pieces[piece].offset[dim];
+    return array(piece).place_of(local_offset);
+  }
+
   const std::byte* address(int piece, const Extent& block) const {
-    const Pieces::Piece& whole = inventory_.pieces[piece];
-    int64_t elements = 0;
-    for (size_t dim = 0; dim < block.offset.size(); ++dim) {
-      elements += (block.offset[dim] - whole.offset[dim]) * whole.tensor.strides()[dim];
-    }
-    return TensorAccess::state(whole.tensor)->data + elements * size_of(whole.tensor.dtype());
+    return TensorAccess::state(inventory_.pieces[piece].tensor)->data + start_of(piece, block).offset;
   }
 
   // Where a request's block lies in `piece`, if it can travel from or to there as it is.
@@ -273,7 +274,7 @@ class Builder {
     const Tensor& tensor = inventory_.pieces[piece].tensor;
     if (tensor.dtype() != request.dtype) return std::nullopt;
     if (takes_spaced_ && spacing_of(request.block.size, tensor.strides(), size_of(request.dtype))) {
-      return array(piece).place + (address(piece, request.block) - TensorAccess::state(tensor)->data);
+      return start_of(piece, request.block);
     }
     return array(piece).flat(region(piece, request.block));
   }

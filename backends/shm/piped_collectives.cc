@@ -234,6 +234,7 @@ absl::Status PipedCollectives::reduce_in_two_phases(const Collective& call) {
       const int peer = endpoint_.after(distance);
       MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step + 1));
       const int64_t at = start_of(round, peer);
+      // In place, dealing has just brought these lines into the cache.
       mover_.copy(op.out + at, steps_.slot(peer, step + 1).aligned, bytes_at(at), call.streaming && op.out != op.in);
     }
     steps_.consume_below(step + 2);
