@@ -35,8 +35,9 @@ class Chains {
   };
 
   State& state_of(OpKind kind, int peer) {
-    return is_point_to_point(kind) ? pairs_[2 * peer + (kind == OpKind::send ? 1 : 0)] : collectives_;
+    return is_point_to_point(kind) ? pair(2 * peer + (kind == OpKind::send ? 1 : 0)) : collectives_;
   }
+  [[gnu::noinline]] State& pair(int key) { return pairs_[key]; }
 
   State collectives_;
   absl::flat_hash_map<int, State> pairs_;

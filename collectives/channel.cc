@@ -6,8 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "meshcomm/backends/gloo/connections.h"
+#include "meshcomm/collectives/direct_call.h"
 #include "meshcomm/collectives/nvtx_range.h"
-#include "meshcomm/collectives/op_forms.h"
 #include "meshcomm/collectives/trace_writer.h"
 #include "meshcomm/collectives/world_state.h"
 #include "meshcomm/core/errors.h"
@@ -19,10 +19,6 @@ namespace {
 // A group keeps this much scratch between calls. More goes back to the arena, whose cache all groups share.
 constexpr int64_t kKeptScratchBytes = 64 << 20;
 
-bool has_valid_timeout(const CallOptions& options) {
-  return !options.timeout || *options.timeout > absl::ZeroDuration();
-}
-
 bool any_collective(absl::Span<const Op> ops) {
   return std::any_of(ops.begin(), ops.end(), [](const Op& op) { return !is_point_to_point(view_of(op).kind); });
 }
@@ -33,21 +29,6 @@ void view_all(absl::Span<const Op> ops, std::vector<OpView>& views) {
 }
 
 }  // namespace
-
-// A thread's right to issue calls. Two threads in one group would each see an order that the other upsets.
-class Channel::Turn {
- public:
-  explicit Turn(Channel& channel) : in_call_(channel.in_call_), granted_(!in_call_.exchange(true)) {}
-  Turn(const Turn&) = delete;
-  ~Turn() {
-    if (granted_) in_call_.store(false, std::memory_order_release);
-  }
-  bool granted() const { return granted_; }
-
- private:
-  std::atomic<bool>& in_call_;
-  const bool granted_;
-};
 
 Channel::Channel(WorldState& owner, WorldContext& world, Roster roster, uint64_t id)
     : owner_(owner),
@@ -70,6 +51,7 @@ void Channel::open(std::unique_ptr<Communicator> host_communicator) {
   const std::scoped_lock lock(opening_);
   host_communicator_ = std::move(host_communicator);
   if (host_communicator_ && health_.failed()) host_communicator_->abort();
+  takes_direct_calls_ = host_communicator_ && !spans_hosts_ && !world_.trace && !world_.marks_for_nsight;
   executing_ = false;
 }
 
@@ -94,7 +76,7 @@ void Channel::end_waits() {
   if (host_communicator_) host_communicator_->abort();
 }
 
-void Channel::note_shown(const absl::Status& failure) {
+[[gnu::noinline]] void Channel::note_shown(const absl::Status& failure) {
   if (world_.fork.in_child()) return;
   if (!health_.seen()->exchange(true)) owner_.note_failed_call(failure);
 }
@@ -108,37 +90,14 @@ void Channel::add_to(Activity& activity) {
   if ((is_on_host || !on_gpu.empty()) && !health_.failed()) health_.waits().add_to(activity, !is_on_host);
 }
 
-absl::Status Channel::refuse_as_busy(bool has_collective) {
+[[gnu::noinline]] absl::Status Channel::refuse_as_busy(bool has_collective) {
   if (has_collective) ++unnoted_refusals_;
   return absl::FailedPreconditionError(
       absl::StrCat("another thread is in a call on ", roster_.describe(), ". Give each thread a group of its own."));
 }
 
-inline bool Channel::can_run_directly(const OpView& op, const CallOptions& options) {
-  if (world_.closed || health_.failed() || spans_hosts_ || !host_communicator_ || !progress_.idle()) return false;
-  if (is_observed_ || world_.fork.in_child()) return false;
-  if (unnoted_refusals_ != 0 || !has_valid_timeout(options) || !check_op(op, roster_, direct_).ok()) return false;
-  const auto is_flat = [](const TensorState* tensor) {
-    return tensor == nullptr || (tensor->contiguous && tensor->device.is_cpu());
-  };
-  return is_flat(direct_.in) && is_flat(direct_.out) && !(is_point_to_point(op.kind) && direct_.peer == roster_.rank());
-}
-
-absl::Status Channel::run(const OpView& op, const CallOptions& options, const CallSource& source) {
-  const Turn turn(*this);
-  if (!turn.granted()) return refuse_as_busy(!is_point_to_point(op.kind));
-  if (!can_run_directly(op, options)) return run_in_turn({&op, 1}, options, source);
-
-  CallRecord record;
-  write_record(op, direct_, options.label, source.origin, chains_, record);
-  write_flat(record, direct_, buffer_of(direct_.in), buffer_of(direct_.out), direct_flat_);
-  traffic_.add(direct_flat_);
-  const CallContext call{options.timeout ? *options.timeout : world_.timeout};
-  recorder_.note(record);
-  executing_.store(true, std::memory_order_relaxed);
-  absl::Status status = host_communicator_->run({&direct_flat_, 1}, call);
-  executing_.store(false, std::memory_order_relaxed);
-  return show(std::move(status));
+[[gnu::flatten]] absl::Status Channel::run(const OpView& op, const CallOptions& options, const CallSource& source) {
+  return run_one(op, options.label, options, source, direct_);
 }
 
 absl::Status Channel::run(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source) {
@@ -149,7 +108,8 @@ absl::Status Channel::run(absl::Span<const Op> ops, const CallOptions& options, 
   return run_in_turn(views_, options, source);
 }
 
-absl::Status Channel::run_in_turn(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source) {
+[[gnu::noinline]] absl::Status Channel::run_in_turn(absl::Span<const OpView> ops, const CallOptions& options,
+                                                    const CallSource& source) {
   MESHCOMM_RETURN_IF_ERROR(admit(ops, options, source, batch_));
   if (batch_.device().is_cuda()) return queue_on_gpu(batch_, options, nullptr);
   MESHCOMM_RETURN_IF_ERROR(await_started_work(options));

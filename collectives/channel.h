@@ -44,6 +44,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   CudaPath* cuda_path();  // Null until then.
 
   absl::Status run(const OpView& op, const CallOptions& options, const CallSource& source);
+  inline absl::Status run_inlined(const OpView& op,
+                                  const CallOptions& options);  // For a user's, with no rows. See direct_call.h.
   absl::Status run(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source);
   absl::StatusOr<Work> start(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source);
   absl::StatusOr<Work> start_task(std::function<absl::Status()> task);
@@ -73,7 +75,9 @@ class Channel : public std::enable_shared_from_this<Channel> {
   class Turn;
 
   // For a call that needs nothing but its checks: one operation on gapless CPU tensors, on a group in good order.
-  bool can_run_directly(const OpView& op, const CallOptions& options);
+  inline bool can_run_directly(const OpView& op, const CallOptions& options, CheckedOp& checked);
+  inline absl::Status run_one(const OpView& op, std::string_view label, const CallOptions& options,
+                              const CallSource& source, CheckedOp& checked);
   absl::Status run_in_turn(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source);
   // Checks and fingerprints a call, or refuses it.
   absl::Status admit(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source, Batch& batch);
@@ -94,13 +98,13 @@ class Channel : public std::enable_shared_from_this<Channel> {
   const Roster roster_;
   const uint64_t id_;
   const bool spans_hosts_;
-  const bool is_observed_ = world_.trace || world_.marks_for_nsight;
   FlightRecorder recorder_{world_.trace != nullptr};
   GroupHealth health_;
   RefusalLedger refusals_{id_};
 
   std::mutex opening_;  // Orders open() and end_waits().
   std::unique_ptr<Communicator> host_communicator_;
+  bool takes_direct_calls_ = false;
 
   // For the thread whose turn it is.
   std::atomic<bool> in_call_ = false;

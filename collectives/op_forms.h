@@ -16,8 +16,8 @@ inline void write_label(std::string_view label, CallRecord& record) {
 }
 
 // Adds the operation to its chain. A label on the operation itself takes the place of the call's.
-[[gnu::always_inline]] inline void write_record(const OpView& op, const CheckedOp& checked, std::string_view label,
-                                                const Origin& origin, Chains& chains, CallRecord& record) {
+inline void write_record(const OpView& op, const CheckedOp& checked, std::string_view label, const Origin& origin,
+                         Chains& chains, CallRecord& record) {
   const TensorState* const sample = checked.sample;
   record.origin = origin.name;
   const uint32_t peer = checked.peer.value();

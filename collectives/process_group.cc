@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "meshcomm/collectives/channel.h"
 #include "meshcomm/collectives/control_messages.h"
+#include "meshcomm/collectives/direct_call.h"
 #include "meshcomm/collectives/group_access.h"
 #include "meshcomm/core/errors.h"
 
@@ -17,11 +17,15 @@ using internal::OpView;
 
 constexpr internal::CallSource kFromUser;
 
-absl::Status no_group() { return internal::empty_handle_error("ProcessGroup"); }
+[[gnu::cold, gnu::noinline]] absl::Status no_group() { return internal::empty_handle_error("ProcessGroup"); }
 
 absl::Status run_one(const std::shared_ptr<Channel>& channel, const OpView& op, const CallOptions& options,
                      const internal::CallSource& source = kFromUser) {
   return channel ? channel->run(op, options, source) : no_group();
+}
+
+absl::Status run_inlined(const std::shared_ptr<Channel>& channel, const OpView& op, const CallOptions& options) {
+  return channel ? channel->run_inlined(op, options) : no_group();
 }
 
 absl::StatusOr<std::vector<std::string>> gather_texts(const std::shared_ptr<Channel>& channel, std::string_view mine,
@@ -75,36 +79,42 @@ absl::Status ProcessGroup::status() const {
   return channel_ ? channel_->show(channel_->health().status()) : no_group();
 }
 
-absl::Status ProcessGroup::broadcast(const Tensor& tensor, Rank root, const CallOptions& options) const {
-  return run_one(channel_, {OpKind::broadcast, &tensor, &tensor, root}, options);
+[[gnu::flatten]] absl::Status ProcessGroup::broadcast(const Tensor& tensor, Rank root,
+                                                      const CallOptions& options) const {
+  return run_inlined(channel_, {OpKind::broadcast, &tensor, &tensor, root}, options);
 }
 
-absl::Status ProcessGroup::all_reduce(const Tensor& tensor, ReduceOp reduce, const CallOptions& options) const {
-  return run_one(channel_, {.kind = OpKind::all_reduce, .in = &tensor, .out = &tensor, .reduce = reduce}, options);
+[[gnu::flatten]] absl::Status ProcessGroup::all_reduce(const Tensor& tensor, ReduceOp reduce,
+                                                       const CallOptions& options) const {
+  return run_inlined(channel_, {.kind = OpKind::all_reduce, .in = &tensor, .out = &tensor, .reduce = reduce}, options);
 }
 
-absl::Status ProcessGroup::all_gather(const Tensor& in, const Tensor& out, const CallOptions& options) const {
-  return run_one(channel_, {OpKind::all_gather, &in, &out}, options);
+[[gnu::flatten]] absl::Status ProcessGroup::all_gather(const Tensor& in, const Tensor& out,
+                                                       const CallOptions& options) const {
+  return run_inlined(channel_, {OpKind::all_gather, &in, &out}, options);
 }
 
-absl::Status ProcessGroup::reduce_scatter(const Tensor& in, const Tensor& out, ReduceOp reduce,
-                                          const CallOptions& options) const {
-  return run_one(channel_, {.kind = OpKind::reduce_scatter, .in = &in, .out = &out, .reduce = reduce}, options);
+[[gnu::flatten]] absl::Status ProcessGroup::reduce_scatter(const Tensor& in, const Tensor& out, ReduceOp reduce,
+                                                           const CallOptions& options) const {
+  return run_inlined(channel_, {.kind = OpKind::reduce_scatter, .in = &in, .out = &out, .reduce = reduce}, options);
 }
 
-absl::Status ProcessGroup::all_to_all(const Tensor& in, const Tensor& out, const CallOptions& options) const {
-  return run_one(channel_, {OpKind::all_to_all, &in, &out}, options);
+[[gnu::flatten]] absl::Status ProcessGroup::all_to_all(const Tensor& in, const Tensor& out,
+                                                       const CallOptions& options) const {
+  return run_inlined(channel_, {OpKind::all_to_all, &in, &out}, options);
 }
 
-absl::Status ProcessGroup::send(const Tensor& tensor, Rank to, const CallOptions& options) const {
-  return run_one(channel_, {OpKind::send, &tensor, nullptr, to}, options);
+[[gnu::flatten]] absl::Status ProcessGroup::send(const Tensor& tensor, Rank to, const CallOptions& options) const {
+  return run_inlined(channel_, {OpKind::send, &tensor, nullptr, to}, options);
 }
 
-absl::Status ProcessGroup::recv(const Tensor& tensor, Rank from, const CallOptions& options) const {
-  return run_one(channel_, {OpKind::recv, nullptr, &tensor, from}, options);
+[[gnu::flatten]] absl::Status ProcessGroup::recv(const Tensor& tensor, Rank from, const CallOptions& options) const {
+  return run_inlined(channel_, {OpKind::recv, nullptr, &tensor, from}, options);
 }
 
-absl::Status ProcessGroup::barrier(const CallOptions& options) const { return run_one(channel_, {}, options); }
+[[gnu::flatten]] absl::Status ProcessGroup::barrier(const CallOptions& options) const {
+  return run_inlined(channel_, {}, options);
+}
 
 absl::StatusOr<std::vector<std::string>> ProcessGroup::all_gather_bytes(std::string_view mine,
                                                                         const CallOptions& options) const {

@@ -26,6 +26,11 @@ absl::StatusOr<Roster> Roster::create(std::vector<GlobalRank> members, GlobalRan
   return roster;
 }
 
+GroupRank Roster::translate(GlobalRank rank) const {
+  const auto found = positions_.find(rank);
+  return found == positions_.end() ? GroupRank(-1) : found->second;
+}
+
 absl::Status Roster::not_a_member(Rank rank, const char* role) const {
   return not_among(members_, rank, role, "group");
 }

@@ -23,12 +23,15 @@ class Roster {
   absl::Span<const GlobalRank> members() const { return members_; }
   GlobalRank member(GroupRank rank) const { return members_[rank.value()]; }
 
+  bool has(GroupRank rank) const { return rank.value() >= 0 && rank.value() < size(); }
+  // Out of range for one who is no member. An optional would stall the processor, which shows in a small call.
+  GroupRank position_of(Rank rank) const {
+    const auto* const position = std::get_if<GroupRank>(&rank);
+    return position != nullptr ? *position : translate(*std::get_if<GlobalRank>(&rank));
+  }
   std::optional<GroupRank> find(Rank rank) const {
-    if (const auto* position = std::get_if<GroupRank>(&rank)) {
-      return position->value() >= 0 && position->value() < size() ? std::optional(*position) : std::nullopt;
-    }
-    const auto found = positions_.find(std::get<GlobalRank>(rank));
-    return found == positions_.end() ? std::nullopt : std::optional(found->second);
+    const GroupRank position = position_of(rank);
+    return has(position) ? std::optional(position) : std::nullopt;
   }
   // Why find() gave nothing. `role` is what the rank was given as, such as "root".
   [[gnu::cold]] absl::Status not_a_member(Rank rank, const char* role) const;
@@ -37,6 +40,7 @@ class Roster {
 
  private:
   Roster() = default;
+  GroupRank translate(GlobalRank rank) const;
 
   std::vector<GlobalRank> members_;
   absl::flat_hash_map<GlobalRank, GroupRank> positions_;

@@ -14,16 +14,14 @@ class TrafficMeter {
 
   void add(const FlatOp& op) {
     Tally& tally = tallies_[static_cast<int>(op.kind)][op.peer == rank_];
-    const int64_t own = op.count * size_of(op.dtype);
-    const auto of_all = [&](Dims counts) {
-      return counts.empty() ? own * members_
-                            : std::accumulate(counts.begin(), counts.end(), int64_t{0}) * size_of(op.dtype);
+    const auto add_unevenness = [&](Dims counts, int64_t& bytes) {
+      if (counts.empty()) return;
+      bytes += std::accumulate(counts.begin(), counts.end(), -op.count * members_) * size_of(op.dtype);
     };
     ++tally.operations;
-    tally.own += own;
-    if (op.kind == OpKind::all_reduce) tally.reduced += 2 * own * (members_ - 1) / members_;
-    tally.all_in += of_all(op.in_counts);
-    tally.all_out += of_all(op.out_counts);
+    tally.own += op.count * size_of(op.dtype);
+    add_unevenness(op.in_counts, tally.uneven_in);
+    add_unevenness(op.out_counts, tally.uneven_out);
   }
 
   Traffic total() const {
@@ -46,15 +44,16 @@ class TrafficMeter {
 
   struct Tally {
     int64_t operations = 0;
-    int64_t own = 0, all_in = 0, all_out = 0;  // Bytes in this member's piece, and in all members' pieces.
-    int64_t reduced = 0;                       // What an all_reduce moves each way: a reduce_scatter and an all_gather.
+    int64_t own = 0;                        // Bytes in this member's piece.
+    int64_t uneven_in = 0, uneven_out = 0;  // How many more all the pieces had than if each were like its own.
   };
 
   std::pair<int64_t, int64_t> moved(OpKind kind, bool is_root, const Tally& tally) const {
-    const int64_t to_peers = tally.all_in - tally.own;
-    const int64_t from_peers = tally.all_out - tally.own;
+    const int64_t to_peers = tally.own * (members_ - 1) + tally.uneven_in;
+    const int64_t from_peers = tally.own * (members_ - 1) + tally.uneven_out;
     const bool spreads = kind == OpKind::broadcast || kind == OpKind::scatter;
-    if (kind == OpKind::all_reduce) return {tally.reduced, tally.reduced};
+    // A reduce_scatter and an all_gather.
+    if (kind == OpKind::all_reduce) return {2 * to_peers / members_, 2 * to_peers / members_};
     if (has_root(kind) && is_root) return {spreads ? to_peers : 0, spreads ? 0 : from_peers};
     if (spreads || kind == OpKind::recv) return {0, tally.own};
     if (has_root(kind) || kind == OpKind::send) return {tally.own, 0};

@@ -21,7 +21,7 @@ inline absl::Status resource_error(const std::string& action, int error = errno)
 }
 
 // What using a default-constructed handle gives.
-[[gnu::cold]] inline absl::Status empty_handle_error(const char* type) {
+[[gnu::cold, gnu::noinline]] inline absl::Status empty_handle_error(const char* type) {
   return absl::InvalidArgumentError(absl::StrCat("this ", type, " is default-constructed and refers to nothing."));
 }
 

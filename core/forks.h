@@ -10,16 +10,16 @@ namespace meshcomm::internal {
 // inherits of a world is its parent's, and is not the child's to reuse or tear down.
 class ForkCheck {
  public:
-  bool in_child() const { return depth().load(std::memory_order_relaxed) != depth_at_birth_; }
-
- private:
-  static std::atomic<int>& depth() {
-    static std::atomic<int> forks = 0;
-    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
-    return forks;
+  ForkCheck() {
+    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++depth_; });
   }
 
-  const int depth_at_birth_ = depth();
+  bool in_child() const { return depth_.load(std::memory_order_relaxed) != depth_at_birth_; }
+
+ private:
+  static inline std::atomic<int> depth_ = 0;
+
+  const int depth_at_birth_ = depth_;
 };
 
 }  // namespace meshcomm::internal
