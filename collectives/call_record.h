@@ -7,6 +7,7 @@
 namespace meshcomm::internal {
 
 // What is remembered of one operation, to show it in an error. Plain words, so that noting it costs a few stores.
+// FlightRecorder::note() lists the fields, in this order.
 struct CallRecord {
   static constexpr int kDims = 5;
   static constexpr int kLabelBytes = 40;

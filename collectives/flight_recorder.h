@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cstring>
 #include <mutex>
 #include <string>
@@ -31,15 +33,24 @@ class FlightRecorder {
   void note(const CallRecord& record) {
     const uint64_t index = noted_.load(std::memory_order_relaxed);
     Entry& entry = ring_[index & mask_];
-    const auto store = [&](size_t word) {
-      uint64_t value = 0;
-      std::memcpy(&value, reinterpret_cast<const char*>(&record) + word * sizeof(value), sizeof(value));
-      // Release, so that a reader who sees a new word also sees that its place has been given up.
-      entry.words[word].store(value, std::memory_order_release);
+    // Release, so that a reader who sees a new word also sees that its place has been given up.
+    const auto store = [&](size_t offset, uint64_t value) {
+      entry.words[offset / sizeof(value)].store(value, std::memory_order_release);
     };
-#pragma GCC unroll 16
-    for (size_t word = 0; word < kWordsBeforeLabel; ++word) store(word);
-    for (size_t word = kWordsBeforeLabel; record.label_bytes > 0 && word < kWords; ++word) store(word);
+    store(offsetof(CallRecord, number), record.number);
+    store(offsetof(CallRecord, fingerprint), record.fingerprint);
+    store(offsetof(CallRecord, origin), reinterpret_cast<uintptr_t>(record.origin));
+    store(offsetof(CallRecord, peer), word_of(static_cast<uint32_t>(record.peer), record.refusals));
+    store(offsetof(CallRecord, kind), word_of(record.kind, record.dtype, record.reduce, record.dims, record.on_cuda,
+                                              record.uneven, record.label_is_cut, record.label_bytes));
+    for (size_t dim = 0; dim < std::min<size_t>(record.dims, CallRecord::kDims); ++dim) {
+      store(offsetof(CallRecord, shape) + dim * sizeof(int64_t), record.shape[dim]);
+    }
+    for (size_t at = 0; at < record.label_bytes; at += sizeof(uint64_t)) {
+      uint64_t letters = 0;
+      std::memcpy(&letters, record.label + at, sizeof(letters));
+      store(offsetof(CallRecord, label) + at, letters);
+    }
     noted_.store(index + 1, std::memory_order_release);
   }
 
@@ -55,10 +66,20 @@ class FlightRecorder {
 
  private:
   static constexpr size_t kWords = sizeof(CallRecord) / sizeof(uint64_t);
-  static constexpr size_t kWordsBeforeLabel = offsetof(CallRecord, label) / sizeof(uint64_t);
+
   struct Entry {
     std::atomic<uint64_t> words[kWords];
   };
+
+  // Adjacent fields as they lie in memory. Loading them as one word, just after they were stored, stalls the processor.
+  template <class... Fields>
+  static uint64_t word_of(Fields... fields) {
+    static_assert((sizeof(Fields) + ...) == sizeof(uint64_t) && std::endian::native == std::endian::little);
+    uint64_t word = 0;
+    int shift = 0;
+    ((word |= static_cast<uint64_t>(fields) << shift, shift += 8 * sizeof(Fields)), ...);
+    return word;
+  }
 
   // These need the mutex. The first gives those from `first` up to `end` that are still there.
   std::vector<CallRecord> read(uint64_t first, uint64_t end) const;

@@ -27,10 +27,11 @@ inline void write_record(const OpView& op, const CheckedOp& checked, std::string
   record.reduce = static_cast<uint8_t>(op.reduce);
   record.on_cuda = sample != nullptr && sample->device.is_cuda();
   record.uneven = !checked.in_counts.empty() || !checked.out_counts.empty();
+  record.label_is_cut = false;
   record.label_bytes = 0;
   const Dims shape = sample != nullptr ? Dims(sample->shape) : Dims();
   record.dims = shape.size();
-  for (size_t dim = 0; dim < CallRecord::kDims; ++dim) record.shape[dim] = dim < shape.size() ? shape[dim] : 0;
+  for (size_t dim = 0; dim < CallRecord::kDims && dim < shape.size(); ++dim) record.shape[dim] = shape[dim];
 
   // A send and its recv must hash alike.
   const bool paired = is_point_to_point(op.kind);

@@ -3,8 +3,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <functional>
 
 #include "meshcomm/core/dispatch.h"
+#include "meshcomm/core/strands.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "meshcomm/core/bulk_copy.cc"
@@ -17,18 +19,43 @@ namespace meshcomm::internal::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-void stream(std::byte* to, const std::byte* from, int64_t bytes) {
-  const hn::ScalableTag<uint32_t> d;
+constexpr int64_t kLine = 64;
+
+// Whole lines only: a partly streamed one is read back from memory after all.
+HWY_INLINE void stream_lines(std::byte* to, const std::byte* from, int64_t bytes) {
+  const hn::CappedTag<uint32_t, kLine / sizeof(uint32_t)> d;
   const auto vector = static_cast<int64_t>(hn::Lanes(d) * sizeof(uint32_t));
-  // Whole lines only: a partly written one is read back from memory after all.
-  const int64_t line = std::max<int64_t>(vector, 64);
-  const auto head = std::min(bytes, static_cast<int64_t>(-reinterpret_cast<uintptr_t>(to) % line));
-  const int64_t end = head + (bytes - head) / line * line;
-  std::memcpy(to, from, head);
-  for (int64_t at = head; at < end; at += vector) {
-    hn::Stream(hn::LoadU(d, reinterpret_cast<const uint32_t*>(from + at)), d, reinterpret_cast<uint32_t*>(to + at));
+  for (int64_t line = 0; line < bytes; line += kLine) {
+    for (int64_t at = line; at < line + kLine; at += vector) {
+      hn::Stream(hn::LoadU(d, reinterpret_cast<const uint32_t*>(from + at)), d, reinterpret_cast<uint32_t*>(to + at));
+    }
   }
-  std::memcpy(to + end, from + end, bytes - end);
+}
+
+void stream(std::byte* to, const std::byte* from, int64_t bytes) {
+  const int64_t head = std::min(bytes, bytes_to_next_line(to));
+  const int64_t end = head + (bytes - head) / kLine * kLine;
+  copy_bytes(to, from, head);
+  in_strands(end - head,
+             [&](int64_t at, int64_t length) HWY_ATTR { stream_lines(to + head + at, from + head + at, length); });
+  copy_bytes(to + end, from + end, bytes - end);
+}
+
+// Each target's lines start at an offset of its own, so the part that they share is a line short.
+void stream_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
+  const int64_t shared = std::max<int64_t>(bytes / kLine - 1, 0) * kLine;
+  in_strands(shared, [&](int64_t at, int64_t length) HWY_ATTR {
+    for (const CopyTarget target : targets) {
+      const int64_t start = bytes_to_next_line(target.data) + at;
+      if (target.data != from) stream_lines(target.data + start, from + start, length);
+    }
+  });
+  for (const CopyTarget target : targets) {
+    if (target.data == from) continue;
+    const int64_t head = std::min(bytes, bytes_to_next_line(target.data));
+    copy_bytes(target.data, from, head);
+    stream(target.data + head + shared, from + head + shared, bytes - head - shared);
+  }
 }
 
 void short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis rows) {
@@ -63,6 +90,24 @@ namespace meshcomm::internal {
 
 void stream_unfenced(std::byte* to, const std::byte* from, int64_t bytes) {
   MESHCOMM_DISPATCH(stream)(to, from, bytes);
+}
+
+void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
+  const auto streams = std::count_if(targets.begin(), targets.end(), std::mem_fn(&CopyTarget::streaming));
+  if (streams == std::ssize(targets)) {
+    MESHCOMM_DISPATCH(stream_to_each)(targets, from, bytes);
+  } else {
+    // Streams take short turns, so that fetching the source overlaps with all of them. Only a long memcpy is quick.
+    const int64_t stretch = streams > 0 ? 4 << 10 : 64 << 10;
+    for (int64_t at = 0; at < bytes; at += stretch) {
+      const int64_t length = std::min(stretch, bytes - at);
+      for (const auto [to, streaming] : targets) {
+        if (to == from) continue;
+        streaming ? stream_unfenced(to + at, from + at, length) : copy_bytes(to + at, from + at, length);
+      }
+    }
+  }
+  if (streams > 0) fence_streams();
 }
 
 void fence_streams() { hwy::FlushStream(); }

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "absl/types/span.h"
+
 namespace meshcomm::internal {
 
 // Copies with non-temporal stores, which do not fetch the target first and leave the cache as it is. Only the fence
@@ -15,6 +17,18 @@ inline void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes) {
   stream_unfenced(to, from, bytes);
   fence_streams();
 }
+
+inline int64_t bytes_to_next_line(const std::byte* place) {
+  return static_cast<int64_t>(-reinterpret_cast<uintptr_t>(place) % 64);
+}
+
+struct CopyTarget {
+  std::byte* data;
+  bool streaming;
+};
+
+// The source is fetched once, and stays in the nearest cache for the other targets. One of them may be the source.
+void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes);
 
 // Of the last-level cache. Ranks on one host may differ, so no protocol may depend on it. Only tests change it.
 extern int64_t usable_cache_bytes;

@@ -12,8 +12,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "absl/types/span.h"
-
 HWY_BEFORE_NAMESPACE();
 namespace meshcomm::internal::HWY_NAMESPACE {
 
@@ -61,14 +59,16 @@ struct BFloat16 {
     return hn::BitCast(d, hn::ShiftLeft<16>(hn::PromoteTo(hn::RebindToUnsigned<D>(), load_as<uint16_t>(d, from))));
   }
   template <class D>
-  static HWY_INLINE auto round(D d, hn::Vec<D> value) {
-    const hn::RebindToUnsigned<D> du;
-    const auto quiet = hn::IfThenElse(hn::IsNaN(value), hn::BitCast(d, hn::Set(du, 0x7fc00000)), value);
-    return round_off<16>(du, hn::BitCast(du, quiet));
-  }
-  template <class D>
   static HWY_INLINE auto narrow(D d, hn::Vec<D> value) {
-    return hn::DemoteTo(hn::Rebind<uint16_t, D>(), hn::BitCast(hn::RebindToSigned<D>(), round(d, value)));
+    return narrow_tame(
+        d, hn::IfThenElse(hn::IsNaN(value), hn::BitCast(d, hn::Set(hn::RebindToUnsigned<D>(), 0x7fc00000)), value));
+  }
+  // For a value that, if it is NaN, has zeros in its low half, so that rounding leaves it one.
+  template <class D>
+  static HWY_INLINE auto narrow_tame(D, hn::Vec<D> value) {
+    const hn::RebindToUnsigned<D> du;
+    return hn::DemoteTo(hn::Rebind<uint16_t, D>(),
+                        hn::BitCast(hn::RebindToSigned<D>(), round_off<16>(du, hn::BitCast(du, value))));
   }
 };
 
@@ -138,6 +138,18 @@ struct Float16 {
 using Float16 = SmallFloat<uint16_t, 10, true>;
 #endif
 
+// Rounds what was worked out from loaded values alone.
+template <class Format, class D>
+HWY_INLINE auto narrow_result(Format, D d, hn::Vec<D> value) {
+  return Format::narrow(d, value);
+}
+
+// A NaN is then one of those values or the processor's own.
+template <class D>
+HWY_INLINE auto narrow_result(BFloat16, D d, hn::Vec<D> value) {
+  return BFloat16::narrow_tame(d, value);
+}
+
 // Two vectors' worth of elements, in whichever order is quickest: store_pair() undoes it.
 template <class Format, class D>
 HWY_INLINE void load_pair(Format, D d, const std::byte* from, hn::Vec<D>& first, hn::Vec<D>& second) {
@@ -145,9 +157,8 @@ HWY_INLINE void load_pair(Format, D d, const std::byte* from, hn::Vec<D>& first,
   second = Format::load(d, from + hn::Lanes(d) * Format::kBytes);
 }
 
-template <class Format, class D>
-HWY_INLINE void store_pair(Format, D d, hn::Vec<D> first, hn::Vec<D> second, absl::Span<std::byte* const> outputs,
-                           int64_t offset) {
+template <class Format, class D, class Outputs>
+HWY_INLINE void store_pair(Format, D d, hn::Vec<D> first, hn::Vec<D> second, const Outputs& outputs, int64_t offset) {
   const auto first_stored = Format::narrow(d, first);
   const auto second_stored = Format::narrow(d, second);
   for (std::byte* const output : outputs) {
@@ -164,12 +175,35 @@ HWY_INLINE void load_pair(BFloat16, D d, const std::byte* from, hn::Vec<D>& low,
   high = hn::BitCast(d, hn::And(both, hn::Set(hn::RebindToUnsigned<D>(), 0xffff0000)));
 }
 
-template <class D>
-HWY_INLINE void store_pair(BFloat16, D d, hn::Vec<D> low, hn::Vec<D> high, absl::Span<std::byte* const> outputs,
-                           int64_t offset) {
-  const auto both = hn::Or(BFloat16::round(d, low), hn::ShiftLeft<16>(BFloat16::round(d, high)));
+template <class D, class Outputs>
+HWY_INLINE void store_pair(BFloat16, D d, hn::Vec<D> low, hn::Vec<D> high, const Outputs& outputs, int64_t offset) {
+  const hn::RebindToUnsigned<D> du;
+#if HWY_TARGET == HWY_SCALAR
+  const auto both =
+      hn::Or(round_off<16>(du, hn::BitCast(du, low)), hn::ShiftLeft<16>(round_off<16>(du, hn::BitCast(du, high))));
+#else
+  // In 16-bit lanes, one rounding serves both vectors.
+  const hn::Repartition<int16_t, D> d16;
+  const auto kept = hn::OddEven(hn::BitCast(d16, high), hn::BitCast(d16, hn::ShiftRight<16>(hn::BitCast(du, low))));
+  const auto dropped = hn::OddEven(hn::BitCast(d16, hn::ShiftLeft<16>(hn::BitCast(du, high))), hn::BitCast(d16, low));
+  const auto past_half = hn::Xor(dropped, hn::Set(d16, INT16_MIN));
+  const auto rounds_up = hn::Gt(hn::Or(past_half, hn::And(kept, hn::Set(d16, 1))), hn::Zero(d16));
+  const auto both = hn::BitCast(du, hn::Sub(kept, hn::VecFromMask(d16, rounds_up)));
+#endif
   for (std::byte* const output : outputs) store_at(d, both, output + offset);
 }
+
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+// One store of both halves.
+template <class D, class Outputs>
+HWY_INLINE void store_pair(Float16, D d, hn::Vec<D> first, hn::Vec<D> second, const Outputs& outputs, int64_t offset) {
+  const hn::Rebind<uint16_t, D> half;
+  const hn::Repartition<uint16_t, D> whole;
+  const auto both =
+      hn::Combine(whole, hn::BitCast(half, Float16::narrow(d, second)), hn::BitCast(half, Float16::narrow(d, first)));
+  for (std::byte* const output : outputs) store_at(whole, both, output + offset);
+}
+#endif
 
 }  // namespace meshcomm::internal::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -2,12 +2,14 @@
 #include "meshcomm/core/reduction.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
 #include <functional>
 
 #include "meshcomm/core/dispatch.h"
+#include "meshcomm/core/strands.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "meshcomm/core/reduction.cc"
@@ -33,9 +35,18 @@ HWY_INLINE V combine(V a, V b) {
   }
 }
 
+// The buffers of a Reduction. Held in arrays, their addresses stay in registers.
+template <class Inputs, class Outputs>
+struct Buffers {
+  Inputs inputs;
+  Outputs outputs;
+  int64_t count;
+  bool averages;
+};
+
 // Reduces one vector of `d` at a time from element `at` for as long as they fit, and returns where it stopped.
-template <class Format, ReduceOp kOp, class D>
-HWY_INLINE int64_t reduce_vectors(D d, const Reduction job, int64_t at) {
+template <class Format, ReduceOp kOp, class D, class Job>
+HWY_INLINE int64_t reduce_vectors(D d, const Job job, int64_t at) {
   const auto lanes = static_cast<int64_t>(hn::Lanes(d));
   for (; at + lanes <= job.count; at += lanes) {
     const int64_t offset = at * Format::kBytes;
@@ -43,16 +54,16 @@ HWY_INLINE int64_t reduce_vectors(D d, const Reduction job, int64_t at) {
     for (size_t input = 1; input < job.inputs.size(); ++input) {
       total = combine<kOp>(total, Format::load(d, job.inputs[input] + offset));
     }
-    if (kOp == ReduceOp::sum && job.op == ReduceOp::avg) total = hn::Div(total, hn::Set(d, job.inputs.size()));
-    const auto stored = Format::narrow(d, total);
+    if (job.averages) total = hn::Div(total, hn::Set(d, job.inputs.size()));
+    const auto stored = narrow_result(Format(), d, total);
     for (std::byte* const output : job.outputs) store_at(d, stored, output + offset);
   }
   return at;
 }
 
 // The same from the start, two pairs of vectors at a time.
-template <class Format, ReduceOp kOp, class D>
-HWY_INLINE int64_t reduce_pairs(D d, const Reduction job) {
+template <class Format, ReduceOp kOp, class D, class Job>
+HWY_INLINE int64_t reduce_pairs(D d, const Job job) {
   const auto pair = static_cast<int64_t>(2 * hn::Lanes(d));
   const int64_t gap = pair * Format::kBytes;
   int64_t at = 0;
@@ -70,7 +81,7 @@ HWY_INLINE int64_t reduce_pairs(D d, const Reduction job) {
       c = combine<kOp>(c, first);
       e = combine<kOp>(e, second);
     }
-    if (kOp == ReduceOp::sum && job.op == ReduceOp::avg) {
+    if (job.averages) {
       const auto divisor = hn::Set(d, job.inputs.size());
       a = hn::Div(a, divisor);
       b = hn::Div(b, divisor);
@@ -83,19 +94,47 @@ HWY_INLINE int64_t reduce_pairs(D d, const Reduction job) {
   return at;
 }
 
-template <class Format, ReduceOp kOp>
-HWY_NOINLINE void reduce_floats(const Reduction& job) {
+template <class Format, ReduceOp kOp, class Inputs, class Outputs>
+HWY_INLINE void reduce_buffers(Inputs inputs, Outputs outputs, int64_t count, bool averages) {
+  const Buffers<Inputs, Outputs> job{inputs, outputs, count, averages};
   const hn::ScalableTag<typename Format::Wide> d;
   const int64_t done = reduce_vectors<Format, kOp>(d, job, reduce_pairs<Format, kOp>(d, job));
   reduce_vectors<Format, kOp>(hn::CappedTag<typename Format::Wide, 1>(), job, done);
 }
 
+template <class Format, ReduceOp kOp>
+HWY_NOINLINE void reduce_floats(const Reduction& job) {
+  reduce_buffers<Format, kOp>(job.inputs, job.outputs, job.count, kOp == ReduceOp::sum && job.op == ReduceOp::avg);
+}
+
+// With two inputs, a loop over the buffers would take as long as the sum. More inputs are strands enough.
+template <class Format, size_t kOutputs>
+HWY_INLINE void sum_two(const Reduction& job) {
+  const std::byte* const first = job.inputs[0];
+  const std::byte* const second = job.inputs[1];
+  std::array<std::byte*, kOutputs> starts;
+  std::copy_n(job.outputs.begin(), kOutputs, starts.begin());
+  in_strands(job.count * Format::kBytes, [=](int64_t at, int64_t length) HWY_ATTR {
+    auto outputs = starts;
+    for (std::byte*& output : outputs) output += at;
+    reduce_buffers<Format, ReduceOp::sum>(std::array{first + at, second + at}, outputs, length / Format::kBytes, false);
+  });
+}
+
 template <class Format>
-void reduce_floats(const Reduction& job) {
-  if (job.op == ReduceOp::product) return reduce_floats<Format, ReduceOp::product>(job);
-  if (job.op == ReduceOp::min) return reduce_floats<Format, ReduceOp::min>(job);
-  if (job.op == ReduceOp::max) return reduce_floats<Format, ReduceOp::max>(job);
+void sum_floats(const Reduction& job) {
+  if (job.inputs.size() == 2 && job.outputs.size() == 1) return sum_two<Format, 1>(job);
+  if (job.inputs.size() == 2 && job.outputs.size() == 2) return sum_two<Format, 2>(job);
   reduce_floats<Format, ReduceOp::sum>(job);
+}
+
+template <class Format>
+ReduceKernel* float_kernel(ReduceOp op) {
+  if (op == ReduceOp::sum) return sum_floats<Format>;
+  if (op == ReduceOp::product) return reduce_floats<Format, ReduceOp::product>;
+  if (op == ReduceOp::min) return reduce_floats<Format, ReduceOp::min>;
+  if (op == ReduceOp::max) return reduce_floats<Format, ReduceOp::max>;
+  return reduce_floats<Format, ReduceOp::sum>;
 }
 
 // Highway lacks some integer operations, so these are plain loops over a block, which the compiler vectorises.
@@ -144,7 +183,7 @@ void reduce_booleans(const Reduction& job) {
 }
 
 template <typename Real>
-void reduce_complex(Reduction job) {
+void reduce_complex(const Reduction& job) {
   struct Complex {
     Real re, im;
   };
@@ -155,18 +194,17 @@ void reduce_complex(Reduction job) {
       return Complex{products[0] - products[1], products[2] + products[3]};
     });
   }
-  job.count *= 2;
-  reduce_floats<NativeFloat<Real>, ReduceOp::sum>(job);
+  reduce_floats<NativeFloat<Real>, ReduceOp::sum>({job.inputs, job.outputs, 2 * job.count, job.dtype, job.op});
 }
 
 // Calls `visit` with the format of a float that widens to float32.
 template <class Visit>
-HWY_INLINE void with_narrow_format(DType dtype, Visit visit) {
+HWY_INLINE auto with_narrow_format(DType dtype, Visit visit) {
   if (dtype == DType::float32) return visit(NativeFloat<float>());
   if (dtype == DType::bfloat16) return visit(BFloat16());
   if (dtype == DType::float16) return visit(Float16());
   if (dtype == DType::float8_e5m2) return visit(Float8E5M2());
-  visit(Float8E4M3FN());
+  return visit(Float8E4M3FN());
 }
 
 template <class Format>
@@ -201,34 +239,34 @@ float round_to_odd(double value) {
 
 }  // namespace
 
-void reduce(const Reduction& job) {
-  switch (job.dtype) {
+ReduceKernel* kernel_for(DType dtype, ReduceOp op) {
+  switch (dtype) {
     case DType::boolean:
-      return reduce_booleans(job);
+      return reduce_booleans;
     case DType::int8:
-      return reduce_integers<int8_t>(job);
+      return reduce_integers<int8_t>;
     case DType::uint8:
-      return reduce_integers<uint8_t>(job);
+      return reduce_integers<uint8_t>;
     case DType::int16:
-      return reduce_integers<int16_t>(job);
+      return reduce_integers<int16_t>;
     case DType::uint16:
-      return reduce_integers<uint16_t>(job);
+      return reduce_integers<uint16_t>;
     case DType::int32:
-      return reduce_integers<int32_t>(job);
+      return reduce_integers<int32_t>;
     case DType::uint32:
-      return reduce_integers<uint32_t>(job);
+      return reduce_integers<uint32_t>;
     case DType::int64:
-      return reduce_integers<int64_t>(job);
+      return reduce_integers<int64_t>;
     case DType::uint64:
-      return reduce_integers<uint64_t>(job);
+      return reduce_integers<uint64_t>;
     case DType::float64:
-      return reduce_floats<NativeFloat<double>>(job);
+      return float_kernel<NativeFloat<double>>(op);
     case DType::complex64:
-      return reduce_complex<float>(job);
+      return reduce_complex<float>;
     case DType::complex128:
-      return reduce_complex<double>(job);
+      return reduce_complex<double>;
     default:
-      return with_narrow_format(job.dtype, [&]<class Format>(Format) { reduce_floats<Format>(job); });
+      return with_narrow_format(dtype, [&]<class Format>(Format) { return float_kernel<Format>(op); });
   }
 }
 
@@ -263,9 +301,11 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace meshcomm::internal {
 
+ReduceKernel* reduce_kernel(DType dtype, ReduceOp op) { return MESHCOMM_DISPATCH(kernel_for)(dtype, op); }
+
 void reduce_on_cpu(const Reduction& reduction) {
   if (reduction.count == 0) return;
-  if (reduction.inputs.size() > 1) return MESHCOMM_DISPATCH(reduce)(reduction);
+  if (reduction.inputs.size() > 1) return reduce_kernel(reduction.dtype, reduction.op)(reduction);
   for (std::byte* const output : reduction.outputs) {
     std::memmove(output, reduction.inputs[0], reduction.count * size_of(reduction.dtype));
   }

@@ -25,6 +25,11 @@ absl::Status check_reducible(DType dtype, ReduceOp op, int inputs);
 
 void reduce_on_cpu(const Reduction& reduction);
 
+// What that calls for two or more inputs. A caller with many short reductions, or time to spare first, looks it up
+// once.
+using ReduceKernel = void(const Reduction&);
+ReduceKernel* reduce_kernel(DType dtype, ReduceOp op);
+
 // Converts between floating-point dtypes, to the nearest value and to even on a tie.
 void cast_on_cpu(std::byte* to, DType to_dtype, const std::byte* from, DType from_dtype, int64_t count);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace meshcomm::internal {
@@ -12,16 +13,14 @@ inline constexpr int64_t kStrandTurnBytes = 1 << 10;
 // core. So a long range is cut into strands that take turns. A short one would end before their fetching got going.
 template <class Visit>
 [[gnu::always_inline]] inline void in_strands(int64_t bytes, Visit visit) {
-  constexpr int64_t kStrands = 4, kShortestStrand = 64 << 10, kPage = 4 << 10;
+  constexpr uint64_t kStrands = 4, kPage = 4 << 10, kTurn = kStrandTurnBytes, kShortestStrand = 3 * kPage;
+  const auto total = static_cast<uint64_t>(bytes);
   // No multiple of a page, or the strands would crowd the same cache sets and memory banks.
-  const int64_t strand =
-      bytes < kStrands * kShortestStrand ? 0 : (bytes / kStrands - kStrandTurnBytes) / kPage * kPage + kStrandTurnBytes;
-  for (int64_t at = 0; at < strand; at += kStrandTurnBytes) {
-    for (int64_t index = 0; index < kStrands; ++index) visit(index * strand + at, kStrandTurnBytes);
+  const uint64_t strand = total < kStrands * kShortestStrand ? 0 : (total / kStrands - kTurn) / kPage * kPage + kTurn;
+  for (uint64_t done = 0, turn = 0; done < total; done += kTurn, ++turn) {
+    const uint64_t at = done < kStrands * strand ? turn % kStrands * strand + turn / kStrands * kTurn : done;
+    visit(static_cast<int64_t>(at), static_cast<int64_t>(std::min(kTurn, total - done)));
   }
-  int64_t at = kStrands * strand;
-  for (; bytes - at > kStrandTurnBytes; at += kStrandTurnBytes) visit(at, kStrandTurnBytes);
-  visit(at, bytes - at);
 }
 
 }  // namespace meshcomm::internal

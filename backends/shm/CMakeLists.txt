@@ -3,7 +3,8 @@ meshcomm_sources(SOURCES
   distance.cc
   endpoint.cc
   mapped_collectives.cc
-  numa.cc
+  mover.cc
+    numa.cc
   piped_collectives.cc
   point_to_point.cc
   shared_memory.cc

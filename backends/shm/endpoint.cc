@@ -31,6 +31,7 @@ Endpoint::Endpoint(Membership membership, GroupMonitor& monitor)
       spins_(membership_.crowded ? 0 : kSpins),
       ports_(reinterpret_cast<Port*>(membership_.segment->data())),
       lanes_(reinterpret_cast<Lane*>(ports_ + size_)) {
+  for (int distance = 1; distance < size_; ++distance) peer_ports_.push_back(&port(after(distance)));
   // So that no wait allocates.
   awaited_.reserve(2 * size_);
   held_up_.reserve(2 * size_);
@@ -117,8 +118,8 @@ absl::StatusOr<bool> Endpoint::diagnose(ListAwaited list_awaited, absl::Function
   return false;
 }
 
-void Endpoint::wake_sleeper(int member) const {
-  std::atomic<uint32_t>& asleep_for = port(member).asleep_for;
+void Endpoint::wake_sleeper(Port& member) {
+  std::atomic<uint32_t>& asleep_for = member.asleep_for;
   if (asleep_for.exchange(0) != 0) syscall(SYS_futex, &asleep_for, FUTEX_WAKE, 1, nullptr, nullptr, 0);
 }
 
@@ -131,7 +132,7 @@ void Endpoint::close(PortState state) const {
   PortState before = own_port().state.load();
   while (before < state && !own_port().state.compare_exchange_weak(before, state)) {
   }
-  for (int member = 0; member < size_; ++member) wake_sleeper(member);
+  for (int member = 0; member < size_; ++member) wake_sleeper(port(member));
 }
 
 }  // namespace meshcomm::internal::shm

@@ -31,7 +31,7 @@ class Endpoint {
   int after(int distance) const { return rank_ + distance - (rank_ + distance >= size_ ? size_ : 0); }
 
   Port& port(int member) const { return ports_[member]; }
-  Port& own_port() const { return ports_[rank_]; }
+  Port& own_port() const { return own_port_; }
   Lane& lane(int sender, int receiver) const { return lanes_[sender * size_ + receiver]; }
   GroupMonitor& monitor() const { return monitor_; }
 
@@ -70,14 +70,9 @@ class Endpoint {
   void note_held_up(uint64_t fingerprint) { held_up_.push_back(fingerprint); }
 
   // To be called after a store that `peer` may be waiting for.
-  void wake(int peer) const {
-    const uint32_t asleep_for = port(peer).asleep_for.load(std::memory_order_relaxed);
-    if (asleep_for == token_of(rank_) || asleep_for == kAnyone) [[unlikely]] {
-      wake_sleeper(peer);
-    }
-  }
+  void wake(int peer) const { wake(port(peer)); }
   void wake_peers() const {
-    for (int distance = 1; distance < size_; ++distance) wake(after(distance));
+    for (Port* const peer : peer_ports_) wake(*peer);
   }
 
   // A peer that has failed may have reused the memory that this member was copying. To be called after the copy.
@@ -103,13 +98,20 @@ class Endpoint {
   absl::Status yield_then_sleep(uint32_t token, ListAwaited list_awaited, absl::FunctionRef<bool()> ready);
   // True when ready, false to sleep on, or the reason to stop.
   absl::StatusOr<bool> diagnose(ListAwaited list_awaited, absl::FunctionRef<bool()> ready);
-  void wake_sleeper(int member) const;
+  void wake(Port& peer) const {
+    const uint32_t asleep_for = peer.asleep_for.load(std::memory_order_relaxed);
+    if (asleep_for != 0 && (asleep_for == token_of(rank_) || asleep_for == kAnyone)) [[unlikely]]
+      wake_sleeper(peer);
+  }
+  [[gnu::cold]] static void wake_sleeper(Port& member);
 
   const Membership membership_;
   GroupMonitor& monitor_;
   const int rank_, size_, spins_;
   Port* const ports_;
+  Port& own_port_ = ports_[rank_];
   Lane* const lanes_;
+  std::vector<Port*> peer_ports_;
   uint64_t calls_ = 0;
   const CallContext* call_ = nullptr;
   std::optional<absl::Duration> began_;  // On the steady clock: the start of the call's first slow wait.

@@ -39,19 +39,27 @@ class InlineCollectives {
       case OpKind::scatter:
         return run<OpKind::scatter>(op, bytes);
       default:
-        return steps_.barrier();
+        return barrier();
     }
   }
 
  private:
+  [[gnu::noinline]] absl::Status barrier() { return steps_.barrier(); }
+
   template <OpKind kKind>
   absl::Status run(const FlatOp& op, int64_t bytes) {
+    return endpoint_.size() == 2 ? run<kKind, 2>(op, bytes) : run<kKind, 0>(op, bytes);
+  }
+
+  // A pair, the commonest group, needs no loops. `kSize` is 0 for any other.
+  template <OpKind kKind, int kSize>
+  [[gnu::flatten, gnu::noinline]] absl::Status run(const FlatOp& op, int64_t bytes) {
     constexpr bool kFromRoot = kKind == OpKind::broadcast || kKind == OpKind::scatter;
     constexpr bool kToRoot = kKind == OpKind::reduce || kKind == OpKind::gather;
     // `in` has a piece for each member, and the slot holds all but the writer's own.
     constexpr bool kDeals = kKind == OpKind::scatter || kKind == OpKind::reduce_scatter || kKind == OpKind::all_to_all;
     const int rank = endpoint_.rank();
-    const int size = endpoint_.size();
+    const int size = kSize > 0 ? kSize : endpoint_.size();
     const int root = op.peer.value();
     const int64_t slot_bytes = kDeals ? bytes * (size - 1) : bytes;
     const std::byte* const own = kDeals && op.in != nullptr ? op.in + rank * bytes : op.in;
@@ -65,13 +73,14 @@ class InlineCollectives {
       steps_.publish(step);
     }
     steps_.prepare_to_write(step + 1, slot_bytes);
+    if (is_reduction(kKind)) mover_.prepare_to_reduce(op);
 
     const int senders = kFromRoot ? 1 : kToRoot && rank != root ? 0 : size;
     const int64_t polled = !kDeals || size == 2 ? slot_bytes : 0;
     for (int distance = 0; distance < senders; ++distance) {
-      const int sender = kFromRoot ? root : endpoint_.after(distance);
+      const int sender = kFromRoot ? root : kSize == 2 ? rank ^ distance : endpoint_.after(distance);
       const std::byte* piece = own;
-      if (sender != rank) {
+      if (kFromRoot ? sender != rank : distance > 0) {
         piece = steps_.slot(sender, step).payload(slot_bytes) + (kDeals ? place_of(rank, sender) * bytes : 0);
         MESHCOMM_RETURN_IF_ERROR(steps_.await(sender, step, polled));
       }
@@ -81,8 +90,9 @@ class InlineCollectives {
         mover_.copy(op.out + (kFromRoot ? 0 : sender * bytes), piece, bytes);
       }
     }
-    if (kFromRoot ? rank != root : senders > 0) steps_.prepare_to_publish(step + 1);
-    if (is_reduction(kKind) && senders > 0) mover_.reduce(op, inputs_, {&op.out, 1}, bytes);
+    // While a longer payload is copied, the peers would have time to take the line back.
+    if ((kFromRoot ? rank != root : senders > 0) && slot_bytes <= kPolledUpToBytes) steps_.prepare_to_publish(step + 1);
+    if (is_reduction(kKind) && senders > 0) mover_.reduce_few(inputs_, {&op.out, 1}, op.count);
     steps_.consume_below(step + 1);
     return absl::OkStatus();
   }

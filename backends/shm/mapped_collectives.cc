@@ -82,17 +82,22 @@ void MappedCollectives::work(const Collective& call) {
   const int64_t share_at = std::min(rank * share, call.own_bytes);
   const int64_t share_bytes = std::min(share, call.own_bytes - share_at);
 
-  outputs_.clear();
+  targets_.clear();
+  // A reduction has just fetched the lines that it writes in place.
+  const auto aim_at = [&](int member, int64_t at) {
+    const bool in_place = is_reduction(op.kind) && shown_[member].in == shown_[member].out;
+    targets_.push_back({out_of(member, op) + at, call.streaming && !in_place});
+  };
   const auto aim_at_all = [&](int64_t at) {
-    for (int distance = 0; distance < size; ++distance) outputs_.push_back(out_of(endpoint_.after(distance), op) + at);
+    for (int distance = 0; distance < size; ++distance) aim_at(endpoint_.after(distance), at);
   };
   switch (op.kind) {
     case OpKind::broadcast:
       aim_at_all(share_at);
-      return copy_to_outputs(in_of(call.root, op) + share_at, share_bytes, call.streaming);
+      return mover_.copy_to_each(targets_, in_of(call.root, op) + share_at, share_bytes);
     case OpKind::all_gather:
       aim_at_all(call.out.offset(rank));
-      return copy_to_outputs(op.in, call.own_bytes, call.streaming);
+      return mover_.copy_to_each(targets_, op.in, call.own_bytes);
     case OpKind::gather:
       return mover_.copy(out_of(call.root, op) + call.out.offset(rank), op.in, call.own_bytes, call.streaming);
     case OpKind::scatter:
@@ -108,26 +113,20 @@ void MappedCollectives::work(const Collective& call) {
       return;
     case OpKind::all_reduce:
       aim_at_all(share_at);
-      return reduce_to_outputs(op, share_at, share_bytes);
+      return reduce_to_targets(op, share_at, share_bytes);
     case OpKind::reduce:
-      outputs_.push_back(out_of(call.root, op) + share_at);
-      return reduce_to_outputs(op, share_at, share_bytes);
+      aim_at(call.root, share_at);
+      return reduce_to_targets(op, share_at, share_bytes);
     default:
-      outputs_.push_back(op.out);
-      return reduce_to_outputs(op, call.in.offset(rank), call.own_bytes);
+      targets_.push_back({op.out, call.streaming && op.out != op.in + call.in.offset(rank)});
+      return reduce_to_targets(op, call.in.offset(rank), call.own_bytes);
   }
 }
 
-void MappedCollectives::copy_to_outputs(const std::byte* from, int64_t bytes, bool streaming) {
-  targets_.clear();
-  for (std::byte* const output : outputs_) targets_.push_back({output, streaming});
-  mover_.copy_to_each(targets_, from, bytes);
-}
-
-void MappedCollectives::reduce_to_outputs(const FlatOp& op, int64_t at, int64_t bytes) {
+void MappedCollectives::reduce_to_targets(const FlatOp& op, int64_t at, int64_t bytes) {
   inputs_.clear();
   for (int member = 0; member < endpoint_.size(); ++member) inputs_.push_back(in_of(member, op) + at);
-  mover_.reduce(op, inputs_, outputs_, bytes);
+  mover_.reduce(inputs_, targets_, bytes);
 }
 
 }  // namespace meshcomm::internal::shm

@@ -36,16 +36,14 @@ class MappedCollectives {
 
   void work(const Collective& call);
 
-  void copy_to_outputs(const std::byte* from, int64_t bytes, bool streaming);
-  void reduce_to_outputs(const FlatOp& op, int64_t at, int64_t bytes);
+  void reduce_to_targets(const FlatOp& op, int64_t at, int64_t bytes);
 
   Endpoint& endpoint_;
   Steps& steps_;
   Mover& mover_;
   std::vector<Buffers> shown_;
   std::vector<const std::byte*> inputs_;
-  std::vector<std::byte*> outputs_;
-  std::vector<Mover::Target> targets_;
+  std::vector<CopyTarget> targets_;
 };
 
 }  // namespace meshcomm::internal::shm

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <algorithm>
-#include <bit>
-#include <functional>
+#include <vector>
 
 #include "meshcomm/backends/flat_op.h"
 #include "meshcomm/core/bulk_copy.h"
@@ -13,10 +11,7 @@ namespace meshcomm::internal::shm {
 // Every byte of a collective goes through here, so that tests can hold each algorithm to its stated cost.
 class Mover {
  public:
-  struct Target {
-    std::byte* data;
-    bool streaming;
-  };
+  explicit Mover(int members) : inputs_(members), outputs_(members) {}
 
   void copy(std::byte* to, const std::byte* from, int64_t bytes, bool streaming = false) {
     if (to != from) bytes_read_ += bytes;
@@ -30,33 +25,37 @@ class Mover {
     copy_spaced(to, from, bytes, streaming);
   }
 
-  // The source is fetched once, and stays in the nearest caches for the other targets. Streams take short turns, so
-  // that fetching the source overlaps with all of them.
-  void copy_to_each(absl::Span<const Target> targets, const std::byte* from, int64_t bytes) {
-    const bool any_streams = std::any_of(targets.begin(), targets.end(), std::mem_fn(&Target::streaming));
-    const int64_t stretch = any_streams ? 4 << 10 : 64 << 10;
-    for (int64_t at = 0; at < bytes; at += stretch) {
-      const int64_t length = std::min(stretch, bytes - at);
-      for (const auto [to, streaming] : targets) {
-        if (to == from) continue;
-        bytes_read_ += length;
-        streaming ? stream_unfenced(to + at, from + at, length) : copy_bytes(to + at, from + at, length);
-      }
-    }
-    if (any_streams) fence_streams();
+  void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
+    for (const CopyTarget target : targets) bytes_read_ += target.data == from ? 0 : bytes;
+    internal::copy_to_each(targets, from, bytes);
   }
 
-  void reduce(const FlatOp& op, absl::Span<const std::byte* const> inputs, absl::Span<std::byte* const> outputs,
-              int64_t bytes) {
-    bytes_read_ += bytes * std::ssize(inputs);
-    const int64_t count = bytes >> std::countr_zero(static_cast<uint64_t>(size_of(op.dtype)));
-    reduce_on_cpu({inputs, outputs, count, op.dtype, op.reduce});
+  // Before an operation's reductions, while there is time.
+  void prepare_to_reduce(const FlatOp& op) {
+    if (kernel_ != nullptr && op.dtype == job_.dtype && op.reduce == job_.op) return;
+    job_.dtype = op.dtype;
+    job_.op = op.reduce;
+    kernel_ = reduce_kernel(op.dtype, op.reduce);
   }
+
+  void reduce_few(absl::Span<const std::byte* const> inputs, absl::Span<std::byte* const> outputs, int64_t count) {
+    bytes_read_ += count * size_of(job_.dtype) * std::ssize(inputs);
+    job_.inputs = inputs;
+    job_.outputs = outputs;
+    job_.count = count;
+    kernel_(job_);
+  }
+
+  void reduce(absl::Span<const std::byte* const> inputs, absl::Span<const CopyTarget> targets, int64_t bytes);
 
   int64_t bytes_read() const { return bytes_read_; }
 
  private:
   int64_t bytes_read_ = 0;
+  ReduceKernel* kernel_ = nullptr;
+  Reduction job_;
+  std::vector<const std::byte*> inputs_;
+  std::vector<std::byte*> outputs_;
 };
 
 }  // namespace meshcomm::internal::shm

@@ -99,7 +99,7 @@ absl::Status PipedCollectives::gather(const Collective& call) {
         const int64_t bytes = chunk_at(at, whole.chunk, call.own_bytes);
         if (bytes == 0) return;
         if (!keeps_early) return mover_.copy(slot, op.in + at, bytes, call.far);
-        const Mover::Target targets[] = {{slot, call.far}, {op.out + call.out.offset(rank) + at, true}};
+        const CopyTarget targets[] = {{slot, call.far}, {op.out + call.out.offset(rank) + at, true}};
         mover_.copy_to_each(targets, op.in + at, bytes);
       },
       [&](int64_t at, uint64_t step) {
@@ -153,14 +153,14 @@ absl::Status PipedCollectives::scatter(const Collective& call) {
 }
 
 // Reduces this member's chunk `own` with what its peers published for it in `step`.
-void PipedCollectives::reduce_step(const FlatOp& op, const Cut& cut, bool one_for_each, uint64_t step,
-                                   const std::byte* own, absl::Span<std::byte* const> outputs, int64_t bytes) {
+void PipedCollectives::reduce_step(const Cut& cut, bool one_for_each, uint64_t step, const std::byte* own,
+                                   absl::Span<const CopyTarget> targets, int64_t bytes) {
   const int rank = endpoint_.rank();
   for (int member = 0; member < endpoint_.size(); ++member) {
     const std::byte* const slot = steps_.slot(member, step).payload(cut.slot_bytes);
     inputs_[member] = member == rank ? own : slot + (one_for_each ? cut.chunk * place_of(rank, member) : 0);
   }
-  mover_.reduce(op, inputs_, outputs, bytes);
+  mover_.reduce(inputs_, targets, bytes);
 }
 
 absl::Status PipedCollectives::reduce_scatter(const Collective& call) {
@@ -171,7 +171,8 @@ absl::Status PipedCollectives::reduce_scatter(const Collective& call) {
       [&](int64_t at, uint64_t step) {
         MESHCOMM_RETURN_IF_ERROR(steps_.await_all(step));
         if (at >= call.own_bytes) return absl::OkStatus();
-        reduce_step(op, each, true, step, op.in + call.in.offset(endpoint_.rank()) + at, {op.out + at},
+        const std::byte* const own = op.in + call.in.offset(endpoint_.rank());
+        reduce_step(each, true, step, own + at, {{op.out + at, call.streaming && op.out != own}},
                     chunk_at(at, each.chunk, call.own_bytes));
         return absl::OkStatus();
       });
@@ -190,7 +191,8 @@ absl::Status PipedCollectives::reduce_in_one_phase(const Collective& call) {
       },
       [&](int64_t at, uint64_t step) {
         MESHCOMM_RETURN_IF_ERROR(steps_.await_all(step, whole.slot_bytes));
-        reduce_step(op, whole, false, step, op.in + at, {op.out + at}, chunk_at(at, whole.chunk, call.own_bytes));
+        reduce_step(whole, false, step, op.in + at, {{op.out + at, call.streaming && op.out != op.in}},
+                    chunk_at(at, whole.chunk, call.own_bytes));
         return absl::OkStatus();
       });
 }
@@ -203,6 +205,8 @@ absl::Status PipedCollectives::reduce_in_two_phases(const Collective& call) {
   const int size = endpoint_.size();
   const Cut each = cut(round_up(ceil_div(call.own_bytes, size), kLine), size - 1);
   const bool needs_result = op.kind == OpKind::all_reduce || rank == call.root;
+  // In place, dealing has just brought the output into the cache.
+  const bool streams_out = call.streaming && op.out != op.in;
   const uint64_t first = steps_.reserve(2 * each.steps);
   const auto start_of = [&](int64_t round, int member) {
     return std::min((round * size + member) * each.chunk, call.own_bytes);
@@ -224,8 +228,9 @@ absl::Status PipedCollectives::reduce_in_two_phases(const Collective& call) {
     MESHCOMM_RETURN_IF_ERROR(steps_.await_all(step));
     MESHCOMM_RETURN_IF_ERROR(steps_.claim(step + 1));
     const int64_t at = start_of(round, rank);
-    std::byte* const outputs[] = {steps_.own_slot(step + 1).aligned, needs_result ? op.out + at : nullptr};
-    reduce_step(op, each, true, step, op.in + at, {outputs, needs_result ? 2U : 1U}, bytes_at(at));
+    const CopyTarget targets[] = {{steps_.own_slot(step + 1).aligned, call.far},
+                                  {needs_result ? op.out + at : nullptr, streams_out}};
+    reduce_step(each, true, step, op.in + at, {targets, needs_result ? 2U : 1U}, bytes_at(at));
     steps_.publish(step + 1);
     return absl::OkStatus();
   };
@@ -234,8 +239,7 @@ absl::Status PipedCollectives::reduce_in_two_phases(const Collective& call) {
       const int peer = endpoint_.after(distance);
       MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step + 1));
       const int64_t at = start_of(round, peer);
-      // In place, dealing has just brought these lines into the cache.
-      mover_.copy(op.out + at, steps_.slot(peer, step + 1).aligned, bytes_at(at), call.streaming && op.out != op.in);
+      mover_.copy(op.out + at, steps_.slot(peer, step + 1).aligned, bytes_at(at), streams_out);
     }
     steps_.consume_below(step + 2);
     return absl::OkStatus();

@@ -27,8 +27,8 @@ class PipedCollectives {
   absl::Status pipeline(const Cut& cut, bool writes, bool reads, Write write, Read read);
 
   void write_for_each(const Collective& call, const Cut& cut, int64_t at, std::byte* slot) const;
-  void reduce_step(const FlatOp& op, const Cut& cut, bool one_for_each, uint64_t step, const std::byte* own,
-                   absl::Span<std::byte* const> outputs, int64_t bytes);
+  void reduce_step(const Cut& cut, bool one_for_each, uint64_t step, const std::byte* own,
+                   absl::Span<const CopyTarget> targets, int64_t bytes);
 
   absl::Status broadcast(const Collective& call);
   absl::Status gather(const Collective& call);

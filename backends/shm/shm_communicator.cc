@@ -15,13 +15,12 @@ class ShmCommunicator final : public Communicator {
  public:
   ShmCommunicator(Membership membership, GroupMonitor& monitor) : endpoint_(std::move(membership), monitor) {}
 
-  absl::Status run(absl::Span<const FlatOp> batch, const CallContext& call) override {
+  [[gnu::flatten]] absl::Status run(absl::Span<const FlatOp> batch, const CallContext& call) override {
     endpoint_.begin_call(call);
-    absl::Status status = run_batch(batch);
-    if (!status.ok()) [[unlikely]] {
-      abort();
-      for (const FlatOp& op : batch) endpoint_.own_arena().quarantine(op.out);
-    }
+    absl::Status status =
+        batch.size() == 1 && !is_point_to_point(batch[0].kind) ? run_collective(batch[0]) : run_batch(batch);
+    if (!status.ok()) [[unlikely]]
+      give_up(batch);
     return status;
   }
 
@@ -44,7 +43,12 @@ class ShmCommunicator final : public Communicator {
   Cost cost() const { return {steps_.taken(), mover_.bytes_read()}; }
 
  private:
-  absl::Status run_batch(absl::Span<const FlatOp> batch) {
+  [[gnu::noinline]] void give_up(absl::Span<const FlatOp> batch) {
+    abort();
+    for (const FlatOp& op : batch) endpoint_.own_arena().quarantine(op.out);
+  }
+
+  [[gnu::noinline]] absl::Status run_batch(absl::Span<const FlatOp> batch) {
     bool has_point_to_point = false;
     for (const FlatOp& op : batch) {
       if (is_point_to_point(op.kind)) {
@@ -71,6 +75,7 @@ class ShmCommunicator final : public Communicator {
     call_.out.assign(op, op.out_counts);
     call_.largest = std::max(call_.in.largest(), call_.out.largest());
     call_.streaming = call_.far = false;
+    if (is_reduction(op.kind)) mover_.prepare_to_reduce(op);
 
     const bool counts_are_private = op.kind == OpKind::all_to_all && !op.in_counts.empty();
     if (counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers_and_counts(call_));
@@ -114,7 +119,7 @@ class ShmCommunicator final : public Communicator {
 
   Endpoint endpoint_;
   Steps steps_{endpoint_};
-  Mover mover_;
+  Mover mover_{endpoint_.size()};
   InlineCollectives inline_{endpoint_, steps_, mover_};
   PipedCollectives piped_{endpoint_, steps_, mover_};
   MappedCollectives mapped_{endpoint_, steps_, mover_};

@@ -32,7 +32,7 @@ class Steps {
 
   absl::Status claim(uint64_t step) { return step < claimable_below_ ? absl::OkStatus() : await_readers(step); }
 
-  Slot& own_slot(uint64_t step) const { return slot(endpoint_.rank(), step); }
+  Slot& own_slot(uint64_t step) const { return endpoint_.own_port().slots[step % kSlots]; }
   Slot& slot(int member, uint64_t step) const { return endpoint_.port(member).slots[step % kSlots]; }
 
   // Takes a slot's lines back from their last readers while there is time, since the next message is often as long.
@@ -104,7 +104,7 @@ class Steps {
   uint64_t last_call_sent() const { return last_call_sent_; }
 
  private:
-  absl::Status await_readers(uint64_t step) {
+  [[gnu::noinline]] absl::Status await_readers(uint64_t step) {
     uint64_t slowest = ~uint64_t{0};
     for (int distance = 1; distance < endpoint_.size(); ++distance) {
       const int peer = endpoint_.after(distance);

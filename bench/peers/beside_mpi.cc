@@ -107,7 +107,8 @@ double time_round(const meshcomm::World& world, const Operation& operation, cons
     if (!only_root_writes || iteration % size == rank) rewrite(iteration);
     contender.call(iteration % size);
   };
-  microseconds_each(size, step);
+  // Caches take several calls to favour these buffers, which would tell against whoever first uses them in a round.
+  microseconds_each(std::max(iterations, 4 * size), step);
   return microseconds_each(iterations, step) - microseconds_each(iterations, rewrite);
 }
 
