@@ -40,9 +40,9 @@ absl::StatusOr<std::vector<double>> time_beside(const World& world, int64_t byte
   return medians_in_turn({.contenders = actions.size(), .rounds = rounds, .warms_up = true}, time_turn);
 }
 
-absl::StatusOr<Tensor> zeros(const World& world, bool shared, Dims shape, DType dtype) {
+absl::StatusOr<Tensor> filled(const World& world, bool shared, Dims shape, DType dtype) {
   MESHCOMM_ASSIGN_OR_RETURN(Tensor tensor, shared ? world.empty(shape, dtype) : Tensor::empty(shape, dtype));
-  std::memset(tensor.data(), 0, tensor.nbytes());
+  std::memset(tensor.data(), kFillByte, tensor.nbytes());
   return tensor;
 }
 
@@ -68,8 +68,8 @@ absl::Status time_cliffs(const World& world, std::string& report) {
   constexpr int64_t kLargest = 256 << 20;
   for (const bool shared : {false, true}) {
     const int64_t count = kLargest / 4 + world.size() + 1;
-    MESHCOMM_ASSIGN_OR_RETURN(const Tensor in, zeros(world, shared, {count}, DType::float32));
-    MESHCOMM_ASSIGN_OR_RETURN(const Tensor out, zeros(world, shared, {count}, DType::float32));
+    MESHCOMM_ASSIGN_OR_RETURN(const Tensor in, filled(world, shared, {count}, DType::float32));
+    MESHCOMM_ASSIGN_OR_RETURN(const Tensor out, filled(world, shared, {count}, DType::float32));
     for (const char* program :
          {"broadcast_perf", "all_gather_perf", "all_reduce_perf", "reduce_scatter_perf", "alltoall_perf"}) {
       absl::StrAppendFormat(&report, "%-20s %s:", program, memory_name(shared));
@@ -102,15 +102,15 @@ absl::Status time_dtypes(const World& world, std::string& report) {
     for (const int64_t bytes : {1 << 10, 32 << 10, 1 << 20, 16 << 20}) {
       std::vector<Action> actions;
       for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
-        MESHCOMM_ASSIGN_OR_RETURN(const Tensor tensor, zeros(world, shared, {bytes / size_of(dtype)}, dtype));
+        MESHCOMM_ASSIGN_OR_RETURN(const Tensor tensor, filled(world, shared, {bytes / size_of(dtype)}, dtype));
         actions.emplace_back([&group, tensor] {
-          std::memset(tensor.data(), 0, tensor.nbytes());
+          std::memset(tensor.data(), kFillByte, tensor.nbytes());
           return group.all_reduce(tensor);
         });
       }
-      MESHCOMM_ASSIGN_OR_RETURN(const Tensor idle, zeros(world, shared, {bytes}, DType::uint8));
+      MESHCOMM_ASSIGN_OR_RETURN(const Tensor idle, filled(world, shared, {bytes}, DType::uint8));
       actions.emplace_back([&] {
-        std::memset(idle.data(), 0, bytes);
+        std::memset(idle.data(), kFillByte, bytes);
         return absl::OkStatus();
       });
       MESHCOMM_ASSIGN_OR_RETURN(std::vector<double> times, time_beside(world, bytes, actions));
@@ -127,9 +127,9 @@ absl::Status time_packing(const World& world, std::string& report) {
   report = "    bytes    row  memcpy GB/s  pack  unpack\n";
   for (const int64_t bytes : {128 << 10, 1 << 20, 64 << 20}) {
     for (const int64_t row : {256, 260, 1000, 4096}) {
-      MESHCOMM_ASSIGN_OR_RETURN(const Tensor wide, zeros(world, false, {bytes / row, 2 * row}, DType::uint8));
+      MESHCOMM_ASSIGN_OR_RETURN(const Tensor wide, filled(world, false, {bytes / row, 2 * row}, DType::uint8));
       MESHCOMM_ASSIGN_OR_RETURN(const Tensor left, wide.narrow(1, 0, row));
-      MESHCOMM_ASSIGN_OR_RETURN(const Tensor packed, zeros(world, false, left.shape(), DType::uint8));
+      MESHCOMM_ASSIGN_OR_RETURN(const Tensor packed, filled(world, false, left.shape(), DType::uint8));
       const Action copy = [&] {
         std::memcpy(packed.data(), wide.data(), packed.nbytes());
         return absl::OkStatus();
@@ -149,7 +149,7 @@ absl::Status time_packing(const World& world, std::string& report) {
 absl::Status time_dtensor(const World& world, std::string& report) {
   MESHCOMM_ASSIGN_OR_RETURN(const DeviceMesh mesh, DeviceMesh::create(world, {{"tp", -1}}));
   for (const int64_t side : {64, 2048}) {
-    MESHCOMM_ASSIGN_OR_RETURN(const Tensor whole, zeros(world, false, {side, side}, DType::float32));
+    MESHCOMM_ASSIGN_OR_RETURN(const Tensor whole, filled(world, false, {side, side}, DType::float32));
     MESHCOMM_ASSIGN_OR_RETURN(const DTensor rows, DTensor::distribute(whole, mesh, {Shard{0}}));
     MESHCOMM_ASSIGN_OR_RETURN(const std::vector<double> times,
                               time_beside(world, whole.nbytes(),
@@ -175,7 +175,7 @@ absl::Status time_overlap(const World& world, std::string& report) {
 
   const ProcessGroup group = world.group();
   for (const bool shared : {false, true}) {
-    MESHCOMM_ASSIGN_OR_RETURN(const Tensor tensor, zeros(world, shared, {16 << 20}, DType::uint8));
+    MESHCOMM_ASSIGN_OR_RETURN(const Tensor tensor, filled(world, shared, {16 << 20}, DType::uint8));
     const Op broadcast[] = {op::Broadcast{tensor, GroupRank(0)}};
     volatile uint64_t state = 1;
     const auto compute = [&](int64_t steps) {

@@ -13,6 +13,9 @@ namespace meshcomm::bench {
 
 using Clock = std::chrono::steady_clock;
 
+// Some processors move lines of zeros faster than others. Any float of these bytes is an ordinary number.
+inline constexpr int kFillByte = 0x3c;
+
 inline double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }

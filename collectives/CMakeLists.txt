@@ -26,5 +26,5 @@ else()
 endif()
 # Pairing up scalar loads of what was just stored stalls the processor, which shows in a small call.
 set_property(SOURCE channel.cc op_checks.cc process_group.cc ../backends/shm/piped_collectives.cc
-                    ../backends/shm/shm_communicator.cc
+                    ../backends/shm/shm_communicator.cc ../backends/shm/traded_collectives.cc
              TARGET_DIRECTORY meshcomm APPEND PROPERTY COMPILE_OPTIONS -fno-tree-slp-vectorize)

@@ -22,24 +22,31 @@ namespace hn = hwy::HWY_NAMESPACE;
 constexpr int64_t kLine = 64;
 
 // Whole lines only: a partly streamed one is read back from memory after all.
-HWY_INLINE void stream_lines(std::byte* to, const std::byte* from, int64_t bytes) {
+template <bool kStreaming>
+HWY_INLINE void copy_lines(std::byte* to, const std::byte* from, int64_t bytes) {
   const hn::CappedTag<uint32_t, kLine / sizeof(uint32_t)> d;
   const auto vector = static_cast<int64_t>(hn::Lanes(d) * sizeof(uint32_t));
   for (int64_t line = 0; line < bytes; line += kLine) {
     for (int64_t at = line; at < line + kLine; at += vector) {
-      hn::Stream(hn::LoadU(d, reinterpret_cast<const uint32_t*>(from + at)), d, reinterpret_cast<uint32_t*>(to + at));
+      const auto lanes = hn::LoadU(d, reinterpret_cast<const uint32_t*>(from + at));
+      auto* const target = reinterpret_cast<uint32_t*>(to + at);
+      kStreaming ? hn::Stream(lanes, d, target) : hn::Store(lanes, d, target);
     }
   }
 }
 
-void stream(std::byte* to, const std::byte* from, int64_t bytes) {
+template <bool kStreaming>
+HWY_INLINE void copy_by_lines(std::byte* to, const std::byte* from, int64_t bytes) {
   const int64_t head = std::min(bytes, bytes_to_next_line(to));
   const int64_t end = head + (bytes - head) / kLine * kLine;
   copy_bytes(to, from, head);
-  in_strands(end - head,
-             [&](int64_t at, int64_t length) HWY_ATTR { stream_lines(to + head + at, from + head + at, length); });
+  in_strands(end - head, [&](int64_t at, int64_t length)
+                             HWY_ATTR { copy_lines<kStreaming>(to + head + at, from + head + at, length); });
   copy_bytes(to + end, from + end, bytes - end);
 }
+
+void stream(std::byte* to, const std::byte* from, int64_t bytes) { copy_by_lines<true>(to, from, bytes); }
+void store(std::byte* to, const std::byte* from, int64_t bytes) { copy_by_lines<false>(to, from, bytes); }
 
 // Each target's lines start at an offset of its own, so the part that they share is a line short.
 void stream_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
@@ -47,7 +54,7 @@ void stream_to_each(absl::Span<const CopyTarget> targets, const std::byte* from,
   in_strands(shared, [&](int64_t at, int64_t length) HWY_ATTR {
     for (const CopyTarget target : targets) {
       const int64_t start = bytes_to_next_line(target.data) + at;
-      if (target.data != from) stream_lines(target.data + start, from + start, length);
+      if (target.data != from) copy_lines<true>(target.data + start, from + start, length);
     }
   });
   for (const CopyTarget target : targets) {
@@ -91,6 +98,8 @@ namespace meshcomm::internal {
 void stream_unfenced(std::byte* to, const std::byte* from, int64_t bytes) {
   MESHCOMM_DISPATCH(stream)(to, from, bytes);
 }
+
+void copy_in_strands(std::byte* to, const std::byte* from, int64_t bytes) { MESHCOMM_DISPATCH(store)(to, from, bytes); }
 
 void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
   const auto streams = std::count_if(targets.begin(), targets.end(), std::mem_fn(&CopyTarget::streaming));

@@ -5,6 +5,7 @@
 #include "meshcomm/backends/flat_op.h"
 #include "meshcomm/backends/shm/mover.h"
 #include "meshcomm/backends/shm/steps.h"
+#include "meshcomm/backends/shm/trays.h"
 
 namespace meshcomm::internal::shm {
 
@@ -12,8 +13,8 @@ namespace meshcomm::internal::shm {
 // a member that only writes waits for nobody. The code is compiled once for each kind, so it has few branches.
 class InlineCollectives {
  public:
-  InlineCollectives(Endpoint& endpoint, Steps& steps, Mover& mover)
-      : endpoint_(endpoint), steps_(steps), mover_(mover), inputs_(endpoint.size()) {}
+  InlineCollectives(Endpoint& endpoint, Steps& steps, Mover& mover, Trays& trays)
+      : endpoint_(endpoint), steps_(steps), mover_(mover), trays_(trays), inputs_(endpoint.size()) {}
 
   bool can_run(const FlatOp& op, int64_t bytes) const {
     return bytes <= kInlineUpToBytes && bytes * endpoint_.size() <= kOnePhaseUpToBytes && op.in_counts.empty() &&
@@ -63,26 +64,27 @@ class InlineCollectives {
     const int root = op.peer.value();
     const int64_t slot_bytes = kDeals ? bytes * (size - 1) : bytes;
     const std::byte* const own = kDeals && op.in != nullptr ? op.in + rank * bytes : op.in;
+    const bool trades = kSize == 2 && !has_root(kKind) && slot_bytes > kBesideStampBytes;
     const uint64_t step = steps_.reserve(1);
 
     if (kFromRoot ? rank == root : !kToRoot || rank != root) {
       MESHCOMM_RETURN_IF_ERROR(steps_.claim(step));
-      std::byte* const slot = steps_.own_slot(step).payload(slot_bytes);
+      std::byte* const slot = trades ? trays_.own(0, rank ^ 1) : steps_.own_slot(step).payload(slot_bytes);
       mover_.copy(slot, op.in, kDeals ? rank * bytes : bytes);
       if (kDeals) mover_.copy(slot + rank * bytes, own + bytes, slot_bytes - rank * bytes);
       steps_.publish(step);
     }
-    steps_.prepare_to_write(step + 1, slot_bytes);
+    if (!trades) steps_.prepare_to_write(step + 1, slot_bytes);
     if (is_reduction(kKind)) mover_.prepare_to_reduce(op);
 
     const int senders = kFromRoot ? 1 : kToRoot && rank != root ? 0 : size;
-    const int64_t polled = !kDeals || size == 2 ? slot_bytes : 0;
     for (int distance = 0; distance < senders; ++distance) {
       const int sender = kFromRoot ? root : kSize == 2 ? rank ^ distance : endpoint_.after(distance);
       const std::byte* piece = own;
       if (kFromRoot ? sender != rank : distance > 0) {
         piece = steps_.slot(sender, step).payload(slot_bytes) + (kDeals ? place_of(rank, sender) * bytes : 0);
-        MESHCOMM_RETURN_IF_ERROR(steps_.await(sender, step, polled));
+        if (trades) piece = trays_.theirs(0, sender);
+        MESHCOMM_RETURN_IF_ERROR(steps_.await(sender, step));
       }
       if constexpr (is_reduction(kKind)) {
         inputs_[sender] = piece;
@@ -90,9 +92,10 @@ class InlineCollectives {
         mover_.copy(op.out + (kFromRoot ? 0 : sender * bytes), piece, bytes);
       }
     }
-    // While a longer payload is copied, the peers would have time to take the line back.
-    if ((kFromRoot ? rank != root : senders > 0) && slot_bytes <= kPolledUpToBytes) steps_.prepare_to_publish(step + 1);
+    if ((kFromRoot ? rank != root : senders > 0) && slot_bytes <= kQuicklyCopiedBytes)
+      steps_.prepare_to_publish(step + 1);
     if (is_reduction(kKind) && senders > 0) mover_.reduce_few(inputs_, {&op.out, 1}, op.count);
+    if (trades) trays_.note_traded(0);
     steps_.consume_below(step + 1);
     return absl::OkStatus();
   }
@@ -100,6 +103,7 @@ class InlineCollectives {
   Endpoint& endpoint_;
   Steps& steps_;
   Mover& mover_;
+  Trays& trays_;
   std::vector<const std::byte*> inputs_;
 };
 

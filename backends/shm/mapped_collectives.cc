@@ -18,9 +18,11 @@ std::byte* MappedCollectives::out_of(int member, const FlatOp& op) const {
   return member == endpoint_.rank() ? op.out : endpoint_.address(member, shown_[member].out);
 }
 
-absl::Status MappedCollectives::show_buffers(const Collective& call, bool hides_input) {
+absl::Status MappedCollectives::show_buffers(const Collective& call, bool hides_input, bool must_meet) {
   shown_[endpoint_.rank()] = own_buffers(*call.op);
   if (hides_input) shown_[endpoint_.rank()].in = kUnmapped;
+  if (!must_meet && !is_reachable(shown_[endpoint_.rank()], call.op->kind))
+    return steps_.announce(shown_[endpoint_.rank()]);
   return steps_.exchange(shown_[endpoint_.rank()], [&](int member, Buffers buffers) { shown_[member] = buffers; });
 }
 
@@ -55,13 +57,15 @@ absl::Status MappedCollectives::show_buffers_and_counts(Collective& call) {
   return absl::OkStatus();
 }
 
-bool MappedCollectives::can_run(const Collective& call) const {
-  const OpKind kind = call.op->kind;
+bool MappedCollectives::is_reachable(Buffers buffers, OpKind kind) {
   const bool pulls = kind == OpKind::scatter || is_reduction(kind);
   const bool pushes = kind != OpKind::scatter && kind != OpKind::reduce_scatter;
-  return std::none_of(shown_.begin(), shown_.end(), [&](Buffers buffers) {
-    return (pulls && buffers.in == kUnmapped) || (pushes && buffers.out == kUnmapped);
-  });
+  return !(pulls && buffers.in == kUnmapped) && !(pushes && buffers.out == kUnmapped);
+}
+
+bool MappedCollectives::can_run(const Collective& call) const {
+  return std::all_of(shown_.begin(), shown_.end(),
+                     [&](Buffers buffers) { return is_reachable(buffers, call.op->kind); });
 }
 
 absl::Status MappedCollectives::run(const Collective& call) {

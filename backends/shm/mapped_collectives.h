@@ -16,8 +16,9 @@ class MappedCollectives {
   MappedCollectives(Endpoint& endpoint, Steps& steps, Mover& mover)
       : endpoint_(endpoint), steps_(steps), mover_(mover), shown_(endpoint.size()) {}
 
-  // A member that `hides_input` keeps the others from pulling.
-  absl::Status show_buffers(const Collective& call, bool hides_input);
+  // A member that `hides_input` keeps the others from pulling. One whose own buffers settle the matter does not wait to
+  // see theirs, unless it `must_meet` them.
+  absl::Status show_buffers(const Collective& call, bool hides_input, bool must_meet);
   // For an uneven all_to_all, where a member knows only its own counts: also compares them, and completes `largest`.
   absl::Status show_buffers_and_counts(Collective& call);
 
@@ -30,6 +31,7 @@ class MappedCollectives {
     int64_t in, out;
     Spacing out_spacing;
   };
+  static bool is_reachable(Buffers buffers, OpKind kind);
   Buffers own_buffers(const FlatOp& op) const;
   const std::byte* in_of(int member, const FlatOp& op) const;
   std::byte* out_of(int member, const FlatOp& op) const;

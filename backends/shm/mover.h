@@ -5,6 +5,7 @@
 #include "meshcomm/backends/flat_op.h"
 #include "meshcomm/core/bulk_copy.h"
 #include "meshcomm/core/reduction.h"
+#include "meshcomm/core/strands.h"
 
 namespace meshcomm::internal::shm {
 
@@ -23,6 +24,15 @@ class Mover {
       return copy(to.start + to.at, from.start + from.at, bytes, streaming);
     bytes_read_ += bytes;
     copy_spaced(to, from, bytes, streaming);
+  }
+
+  // A copy into or out of a slot or a tray, whose lines another core has.
+  void relay(SpacedBytes<std::byte> to, SpacedBytes<const std::byte> from, int64_t bytes, bool streaming) {
+    if (streaming || bytes < kStrandsFromBytes || to.spacing.has_gaps() || from.spacing.has_gaps())
+      return copy(to, from, bytes, streaming);
+    if (to.start + to.at == from.start + from.at) return;
+    bytes_read_ += bytes;
+    copy_in_strands(to.start + to.at, from.start + from.at, bytes);
   }
 
   void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {

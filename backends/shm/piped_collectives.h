@@ -8,7 +8,8 @@
 
 namespace meshcomm::internal::shm {
 
-// Collectives on any memory. Writers copy chunks into their slots while readers copy or reduce earlier chunks out.
+// The other collectives on any memory than those that are traded. Writers copy chunks into their slots while readers
+// copy or reduce earlier chunks out.
 class PipedCollectives {
  public:
   PipedCollectives(Endpoint& endpoint, Steps& steps, Mover& mover)
@@ -26,16 +27,10 @@ class PipedCollectives {
   template <class Write, class Read>
   absl::Status pipeline(const Cut& cut, bool writes, bool reads, Write write, Read read);
 
-  void write_for_each(const Collective& call, const Cut& cut, int64_t at, std::byte* slot) const;
-  void reduce_step(const Cut& cut, bool one_for_each, uint64_t step, const std::byte* own,
-                   absl::Span<const CopyTarget> targets, int64_t bytes);
-
   absl::Status broadcast(const Collective& call);
   absl::Status gather(const Collective& call);
   absl::Status scatter(const Collective& call);
-  absl::Status reduce_scatter(const Collective& call);
-  absl::Status reduce_in_one_phase(const Collective& call);
-  absl::Status reduce_in_two_phases(const Collective& call);
+  absl::Status reduce(const Collective& call);
 
   Endpoint& endpoint_;
   Steps& steps_;

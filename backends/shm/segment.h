@@ -1,6 +1,6 @@
 // The layout of a group's shared memory: a Port for each member, then a Lane for each ordered pair. It starts as
-// zeros. Each field has one writer, but for Port::asleep_for. A group touches only the lanes of pairs that use send
-// and recv, and those hold no bulk data.
+// zeros. Each field has one writer, but for Port::asleep_for and the trays. A group touches only the lanes of pairs
+// that use send and recv, and those hold no bulk data.
 #pragma once
 
 #include <atomic>
@@ -15,6 +15,7 @@ inline constexpr int64_t kLine = 64;
 inline constexpr size_t kApart = 128;  // Processors fetch lines in pairs.
 
 inline constexpr int kSlots = 8;
+inline constexpr int kTrays = 3;
 inline constexpr int64_t kSlotBytes = 128 << 10;
 // A slot has a line for each member.
 inline constexpr int kMaxMembers = kSlotBytes / kLine;
@@ -27,13 +28,15 @@ inline constexpr int64_t kEnvelopeBytes = 1024;
 // An arena offset that stands for memory which peers cannot reach.
 inline constexpr int64_t kUnmapped = -1;
 
+inline constexpr int64_t kBesideStampBytes = kLine - sizeof(uint64_t);
+
 struct alignas(kApart) Slot {
   std::atomic<uint64_t> stamp;  // The call's fingerprint plus the step's number, stored after the payload.
-  std::byte beside_stamp[kLine - sizeof(stamp)];
+  std::byte beside_stamp[kBesideStampBytes];
   std::byte aligned[kSlotBytes];
 
   // A payload that fits arrives in the same cache line as its stamp.
-  std::byte* payload(int64_t bytes) { return bytes <= int64_t{sizeof(beside_stamp)} ? beside_stamp : aligned; }
+  std::byte* payload(int64_t bytes) { return bytes <= kBesideStampBytes ? beside_stamp : aligned; }
 };
 
 // Where the piece for `reader` is in a slot that has one for each of the writer's peers.
@@ -63,6 +66,7 @@ struct Port {
 
   Trail trail;
   Slot slots[kSlots];
+  alignas(kApart) std::byte trays[kTrays][kSlotBytes];       // Each is divided among the peers. See Trays.
   alignas(kApart) std::byte send_slots[kSlots][kSlotBytes];  // Lent to one send at a time.
 };
 

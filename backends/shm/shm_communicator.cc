@@ -6,6 +6,7 @@
 #include "meshcomm/backends/shm/mapped_collectives.h"
 #include "meshcomm/backends/shm/piped_collectives.h"
 #include "meshcomm/backends/shm/point_to_point.h"
+#include "meshcomm/backends/shm/traded_collectives.h"
 #include "meshcomm/backends/shm/tuning.h"
 
 namespace meshcomm::internal::shm {
@@ -79,23 +80,28 @@ class ShmCommunicator final : public Communicator {
 
     const bool counts_are_private = op.kind == OpKind::all_to_all && !op.in_counts.empty();
     if (counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers_and_counts(call_));
-    if (call_.largest < kMappedFromBytes) return piped_.run(call_);
+    if (call_.largest < kMappedFromBytes) return run_unmapped();
 
     call_.streaming = outgrows_cache(footprint(op.kind));
-    // What a far core reads from this one's cache must be taken back line by line before it is written again. That
-    // costs more than a second copy, unless the reader has written to those lines too, as in an all_reduce.
+    // What a core reads from this one's cache must be taken back line by line before it is written again. From a far
+    // core, or for lines of the nearest cache, that costs more than a second copy by tray.
     const bool only_pulls = op.kind == OpKind::reduce_scatter && !call_.streaming && !endpoint_.is_crowded();
+    const bool prefers_trays = only_pulls && (distance_.is_far() || 4 * call_.largest <= trays_.bytes());
     const bool measures = !counts_are_private && Distance::is_due(calls_minding_distance_, call_.largest);
     if (measures) distance_.lay_trail(endpoint_.own_port().trail);
-    if (!counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers(call_, only_pulls && distance_.is_far()));
+    // Without a root, every member waits for all the others later in the call.
+    const bool must_meet = measures || has_root(op.kind);
+    if (!counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers(call_, prefers_trays, must_meet));
     const bool is_mapped = mapped_.can_run(call_);
     if (only_pulls || !is_mapped) {
       ++calls_minding_distance_;
       if (measures) distance_.measure(endpoint_.port(endpoint_.after(endpoint_.size() / 2)).trail);
     }
     call_.far = distance_.is_far();
-    return is_mapped ? mapped_.run(call_) : piped_.run(call_);
+    return is_mapped ? mapped_.run(call_) : run_unmapped();
   }
+
+  absl::Status run_unmapped() { return traded_.can_run(call_) ? traded_.run(call_) : piped_.run(call_); }
 
   // About how much memory the call goes through, over all members.
   int64_t footprint(OpKind kind) const {
@@ -120,8 +126,11 @@ class ShmCommunicator final : public Communicator {
   Endpoint endpoint_;
   Steps steps_{endpoint_};
   Mover mover_{endpoint_.size()};
-  InlineCollectives inline_{endpoint_, steps_, mover_};
+  Trays trays_{endpoint_};
+  InlineCollectives inline_{endpoint_, steps_, mover_, trays_};
   PipedCollectives piped_{endpoint_, steps_, mover_};
+
+  TradedCollectives traded_{endpoint_, steps_, mover_, trays_};
   MappedCollectives mapped_{endpoint_, steps_, mover_};
   PointToPoint point_to_point_{endpoint_};
   Collective call_;

@@ -37,7 +37,7 @@ class Steps {
 
   // Takes a slot's lines back from their last readers while there is time, since the next message is often as long.
   void prepare_to_write(uint64_t step, int64_t bytes) const {
-    if (bytes <= kPolledUpToBytes || bytes > kSmallestChunkBytes) return;
+    if (bytes <= kBesideStampBytes || bytes > kSmallestChunkBytes) return;
     for (int64_t at = 0; at < bytes; at += kLine) __builtin_prefetch(own_slot(step).aligned + at, 1);
   }
 
@@ -51,24 +51,19 @@ class Steps {
     endpoint_.wake_peers();
   }
 
-  // `payload_bytes`, if given, is how much will be read from the front of the slot.
-  absl::Status await(int peer, uint64_t step, int64_t payload_bytes = 0) {
-    const Slot& theirs = slot(peer, step);
-    const uint64_t expected = fingerprint_ + step;
-    const int64_t polled =
-        payload_bytes > int64_t{sizeof(Slot::beside_stamp)} && payload_bytes <= kPolledUpToBytes ? payload_bytes : 0;
-    MESHCOMM_RETURN_IF_ERROR(endpoint_.await(peer, [&] {
-      for (int64_t at = 0; at < polled; at += kLine) __builtin_prefetch(theirs.aligned + at);
-      return theirs.stamp.load(std::memory_order_acquire) == expected;
-    }));
+  absl::Status await(int peer, uint64_t step) {
+    const auto is_stamped = [stamp = &slot(peer, step).stamp, expected = fingerprint_ + step] {
+      return stamp->load(std::memory_order_acquire) == expected;
+    };
+    MESHCOMM_RETURN_IF_ERROR(endpoint_.await(peer, is_stamped));
     // It is in this call, so it is done with the earlier ones. Knowing that spares claim() a cache miss.
     consumed_by_[peer] = std::max(consumed_by_[peer], call_start_);
     return absl::OkStatus();
   }
 
-  absl::Status await_all(uint64_t step, int64_t payload_bytes = 0) {
+  absl::Status await_all(uint64_t step) {
     for (int distance = 1; distance < endpoint_.size(); ++distance) {
-      MESHCOMM_RETURN_IF_ERROR(await(endpoint_.after(distance), step, payload_bytes));
+      MESHCOMM_RETURN_IF_ERROR(await(endpoint_.after(distance), step));
     }
     return absl::OkStatus();
   }
@@ -82,14 +77,21 @@ class Steps {
   template <class T, class Read>
   absl::Status exchange(const T& mine, Read read) {
     const uint64_t step = reserve(1);
-    MESHCOMM_RETURN_IF_ERROR(claim(step));
-    *reinterpret_cast<T*>(own_slot(step).payload(sizeof(T))) = mine;
-    publish(step);
+    MESHCOMM_RETURN_IF_ERROR(write(step, mine));
     MESHCOMM_RETURN_IF_ERROR(await_all(step));
     prepare_to_publish(step + 1);
     for (int member = 0; member < endpoint_.size(); ++member) {
       if (member != endpoint_.rank()) read(member, *reinterpret_cast<const T*>(slot(member, step).payload(sizeof(T))));
     }
+    consume_below(step + 1);
+    return absl::OkStatus();
+  }
+
+  // The same step, for a member that has no use for what the others wrote.
+  template <class T>
+  absl::Status announce(const T& mine) {
+    const uint64_t step = reserve(1);
+    MESHCOMM_RETURN_IF_ERROR(write(step, mine));
     consume_below(step + 1);
     return absl::OkStatus();
   }
@@ -104,6 +106,14 @@ class Steps {
   uint64_t last_call_sent() const { return last_call_sent_; }
 
  private:
+  template <class T>
+  absl::Status write(uint64_t step, const T& mine) {
+    MESHCOMM_RETURN_IF_ERROR(claim(step));
+    *reinterpret_cast<T*>(own_slot(step).payload(sizeof(T))) = mine;
+    publish(step);
+    return absl::OkStatus();
+  }
+
   [[gnu::noinline]] absl::Status await_readers(uint64_t step) {
     uint64_t slowest = ~uint64_t{0};
     for (int distance = 1; distance < endpoint_.size(); ++distance) {

@@ -9,8 +9,8 @@
 
 namespace meshcomm::internal::shm {
 
-// Up to here, a reader polls the payload along with its stamp, so that they make the trip together.
-inline constexpr int64_t kPolledUpToBytes = 4 * kLine;
+// Up to here, a writer that has taken back its next stamp's line will usually publish before a peer polls it again.
+inline constexpr int64_t kQuicklyCopiedBytes = 4 * kLine;
 
 // Up to here, a call takes one step. Above, even a short broadcast is cut in two, since its readers are idle until the
 // first chunk comes.
@@ -22,10 +22,6 @@ inline constexpr int64_t kMappedFromBytes = 8 << 10;
 // Up to here, a reduction's time is in its steps, so each member reads all the inputs and saves one.
 inline constexpr int64_t kOnePhaseUpToBytes = 32 << 10;
 
-// Between two members one phase moves no more bytes than two, but past a usual cache it overlaps its traffic less well.
-// Both must choose alike, and their own caches may differ.
-inline constexpr int64_t kPairInTwoPhasesFromBytes = 4 << 20;
-
 inline constexpr int64_t kSmallestChunkBytes = 8 << 10;
 inline constexpr int kUsualChunks = 4;
 
@@ -34,6 +30,11 @@ constexpr int64_t chunk_bytes(int64_t bytes, int chunks = kUsualChunks) {
   if (bytes <= kSmallestChunkBytes) return bytes;
   return std::clamp(static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes) / chunks)), kSmallestChunkBytes,
                     kSlotBytes);
+}
+
+// The length of the chunk that starts `at` bytes into a piece; 0 past its end.
+constexpr int64_t chunk_at(int64_t at, int64_t chunk, int64_t piece_bytes) {
+  return std::clamp<int64_t>(piece_bytes - at, 0, chunk);
 }
 
 }  // namespace meshcomm::internal::shm

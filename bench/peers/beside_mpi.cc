@@ -100,7 +100,7 @@ double time_round(const meshcomm::World& world, const Operation& operation, cons
   const int rank = world.rank().value();
   const bool only_root_writes = std::string_view(operation.name) == "broadcast";
   const auto rewrite = [&](int) {
-    std::memset(input, 0, rewritten);
+    std::memset(input, bench::kFillByte, rewritten);
     asm volatile("" ::: "memory");
   };
   const auto step = [&](int iteration) {

@@ -32,8 +32,8 @@ def report(operation: str, size: int, call: Callable[[int], object]) -> None:
 
 def time_collective(operation: str, size: int) -> None:
     ranks = dist.get_world_size()
-    piece = torch.zeros(max(size // 4 // ranks, 1))
-    whole, other = torch.zeros(piece.numel() * ranks), torch.zeros(piece.numel() * ranks)
+    piece = torch.ones(max(size // 4 // ranks, 1))
+    whole, other = torch.ones(piece.numel() * ranks), torch.ones(piece.numel() * ranks)
     calls: dict[str, Callable[[int], object]] = {
         "broadcast": lambda index: dist.broadcast(whole, index % ranks),
         "all_gather": lambda _: dist.all_gather_single(whole, piece),
@@ -60,7 +60,7 @@ def main() -> None:
             time_collective(operation, int(size))
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for side in (64, 2048):
-        rows = distribute_tensor(torch.zeros(side, side), mesh, [Shard(0)])
+        rows = distribute_tensor(torch.ones(side, side), mesh, [Shard(0)])
         for call in (full_tensor, rows_to_columns):
             report(call.__name__, side * side * 4, partial(call, rows))
     dist.destroy_process_group()

@@ -109,7 +109,7 @@ TEST_CASE("on plain memory no member reads a buffer more than three times, and s
   for (const OpKind kind : {OpKind::reduce_scatter, OpKind::all_to_all}) {
     check_cost(kind, n, piece, false, 1 + dealt_steps, 2 * whole - piece);
   }
-  check_cost(OpKind::all_reduce, n, whole, false, 1 + 2 * dealt_steps, n == 2 ? 3 * whole : 3 * whole - 2 * piece);
+  check_cost(OpKind::all_reduce, n, whole, false, 1 + 2 * dealt_steps, 3 * whole - 2 * piece);
   check_cost(OpKind::reduce, n, whole, false, 1 + 2 * dealt_steps, 3 * whole - 2 * piece);
 }
 
