@@ -11,6 +11,7 @@ namespace meshcomm::internal::shm {
 
 // The protocol under every collective. A call takes a number of steps that all members work out alike, and steps are
 // numbered through the group's life. In step s a member may write its own slot s % kSlots, and read the others'.
+// The slot's stamp also stands for the trays that it filled.
 //
 //  - A writer claims the slot, which waits until all peers have consumed step s - kSlots. It fills it and publishes
 //    the stamp. It does not wait for its readers.

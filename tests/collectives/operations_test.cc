@@ -15,11 +15,12 @@ namespace shm = internal::shm;
 
 TEST_CASE("every operation is right on both sides of each path's threshold", "[cpu]") {
   on_ranks(GENERATE(1, 2, 3, 4, 5, 6, 7, 8), [](const World& world) {
-    const int64_t beside_stamp = sizeof(shm::Slot::beside_stamp);
+    const int64_t beside_stamp = shm::kBesideStampBytes;
     uint64_t seed = 0;
-    for (const int64_t threshold : {beside_stamp, beside_stamp / std::max(world.size() - 1, 1), shm::kPolledUpToBytes,
-                                    shm::kEnvelopeBytes, shm::kInlineUpToBytes, shm::kSmallestChunkBytes,
-                                    shm::kMappedFromBytes, shm::kOnePhaseUpToBytes / world.size()}) {
+    for (const int64_t threshold :
+         {beside_stamp, beside_stamp / std::max(world.size() - 1, 1), shm::kQuicklyCopiedBytes, shm::kEnvelopeBytes,
+          shm::kInlineUpToBytes, shm::kSmallestChunkBytes, shm::kMappedFromBytes,
+          shm::kOnePhaseUpToBytes / world.size()}) {
       for (const int64_t bytes : {threshold - 1, threshold, threshold + 1}) {
         for (const OpKind kind : kDataOps) {
           for (const Memory memory : {Memory::plain, Memory::world}) {
@@ -40,6 +41,30 @@ TEST_CASE("every operation is right when it goes round the slots more than once"
       check_trial(world, world.group(), {.kind = kind, .rows = rows, .columns = 3, .seed = ++seed});
       check_trial(world, world.group(),
                   {.kind = kind, .rows = rows, .columns = 3, .memory = Memory::mixed, .uneven = true, .seed = ++seed});
+    }
+  });
+}
+
+// Who holds which tray depends on the chunks of all earlier calls, and a member may run ahead into the next call.
+TEST_CASE("operations of any number of chunks follow each other on the trays", "[cpu]") {
+  on_ranks(GENERATE(2, 3, 4), [](const World& world) {
+    constexpr OpKind kKinds[] = {OpKind::all_to_all, OpKind::reduce_scatter, OpKind::all_gather, OpKind::all_reduce,
+                                 OpKind::reduce};
+    const int64_t tray_rows = shm::kSlotBytes / (world.size() - 1) / shm::kLine * shm::kLine / 4;
+    std::mt19937_64 random(world.size());
+    for (uint64_t seed = 0; seed < 60; ++seed) {
+      const OpKind kind = kKinds[random() % std::size(kKinds)];
+      const int64_t pieces = kind == OpKind::all_reduce || kind == OpKind::reduce ? world.size() : 1;
+      const auto whole_trays = static_cast<int64_t>(random() % 5);
+      const int64_t rows =
+          whole_trays == 0 ? 100 : whole_trays * tray_rows * pieces + static_cast<int64_t>(random() % 3) - 1;
+      check_trial(world, world.group(),
+                  {.kind = kind,
+                   .rows = rows,
+                   .dtype = DType::float32,
+                   .uneven = random() % 4 == 0,
+                   .in_place = random() % 2 == 0,
+                   .seed = seed});
     }
   });
 }
@@ -71,6 +96,7 @@ TEST_CASE("every operation is right when it outgrows the caches of some ranks on
                         {.kind = kind,
                          .rows = rows,
                          .columns = 3,
+                         .dtype = uneven ? DType::int32 : DType::float32,
                          .memory = memory,
                          .uneven = uneven,
                          .in_place = rows == 5'001,

@@ -8,6 +8,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "meshcomm/core/bulk_copy.h"
 #include "meshcomm/core/instruction_set.h"
+#include "meshcomm/core/strands.h"
 #include "tests/support/catch.h"
 #include "tests/support/tensors.h"
 
@@ -127,6 +128,28 @@ TEST_CASE("small floats accumulate in float32 and round once") {
   });
 }
 
+// Sums of two have code of their own, which takes long buffers in strands.
+TEST_CASE("a sum of two small floats is the nearest, at any length and into any number of outputs") {
+  on_each_target([] {
+    for (const Format& format : small_formats()) {
+      const Context context(to_string(format.dtype));
+      const int64_t count = 2 * internal::kStrandsFromBytes + 7;
+      Bytes first = random_bytes(count * size_of(format.dtype), 4), second = random_bytes(std::ssize(first), 5);
+      // With exponents alike, ties are common.
+      for (size_t at = 1; at < first.size() / 2; at += 2) second[at] = first[at];
+      const Bytes result = reduce({first, second}, format.dtype, ReduceOp::sum);
+      Bytes alone(first.size());
+      internal::reduce_on_cpu({{raw(first), raw(second)}, {raw(alone)}, count, format.dtype, ReduceOp::sum});
+      for (int64_t at = 0; at < count; ++at) {
+        const double expected =
+            format.round(static_cast<float>(format.at(first, at)) + static_cast<float>(format.at(second, at)));
+        expect_same(format.at(result, at), expected);
+        expect_same(format.at(alone, at), expected);
+      }
+    }
+  });
+}
+
 template <typename T>
 void check_native() {
   constexpr DType kDType = internal::dtype_of<T>();
@@ -209,6 +232,49 @@ TEST_CASE("a streaming copy is exact at every alignment") {
         internal::stream_bytes(raw(target) + offset, raw(source) + 3, length);
         std::copy_n(source.begin() + 3, length, expected.begin() + offset);
         EXPECT_EQ(target, expected);
+      }
+    }
+  });
+}
+
+TEST_CASE("strands cover each byte once") {
+  for (int64_t bytes = 0; bytes < 8 * internal::kStrandsFromBytes; bytes += 1 + bytes / 50) {
+    std::vector<std::pair<int64_t, int64_t>> stretches;
+    internal::in_strands(bytes, [&](int64_t at, int64_t length) { stretches.emplace_back(at, length); });
+    EXPECT_EQ(std::is_sorted(stretches.begin(), stretches.end()), bytes < internal::kStrandsFromBytes);
+    std::sort(stretches.begin(), stretches.end());
+    int64_t covered = 0;
+    for (const auto& [at, length] : stretches) EXPECT_EQ(at, std::exchange(covered, covered + length));
+    EXPECT_EQ(covered, bytes);
+  }
+}
+
+TEST_CASE("copies in strands and to several targets are exact, whatever the alignment of each") {
+  on_each_target([] {
+    constexpr int64_t kLong = internal::kStrandsFromBytes, kRoom = 3 * kLong;
+    const Bytes original = random_bytes(kRoom, 1);
+    Bytes source = original;
+    for (const int64_t length : {int64_t{0}, int64_t{1}, int64_t{64}, int64_t{127}, int64_t{128}, int64_t{1100},
+                                 kLong - 1, kLong + 64, 2 * kLong + 191}) {
+      for (int offset = 0; offset < 64; offset += 7) {
+        const auto expect_copied = [&](const Bytes& target, int at) {
+          Bytes expected(kRoom);
+          std::copy_n(original.begin() + 3, length, expected.begin() + at);
+          EXPECT(target == expected);
+        };
+        Bytes stored(kRoom);
+        internal::copy_in_strands(raw(stored) + offset, raw(source) + 3, length);
+        expect_copied(stored, offset);
+        for (const int streams : {0, 1, 3}) {
+          Bytes first(kRoom), second(kRoom);
+          internal::copy_to_each({{raw(first) + offset, streams > 0},
+                                  {raw(source) + 3, streams > 1},
+                                  {raw(second) + 64 - offset, streams > 2}},
+                                 raw(source) + 3, length);
+          expect_copied(first, offset);
+          expect_copied(second, 64 - offset);
+          EXPECT(source == original);
+        }
       }
     }
   });
