@@ -1,7 +1,6 @@
 #include "meshcomm/backends/shm/distance.h"
 
 #include <chrono>
-
 #include <utility>
 
 #include "meshcomm/core/hash.h"
@@ -10,8 +9,6 @@ namespace meshcomm::internal::shm {
 namespace {
 
 constexpr int kHops = 6;
-// About one fetch from memory.
-constexpr double kFarNanoseconds = 85;
 
 double nanoseconds_to_follow(const Trail& trail) {
   // The first stop is not timed, since it may also miss the TLB.
@@ -22,6 +19,8 @@ double nanoseconds_to_follow(const Trail& trail) {
 }
 
 }  // namespace
+
+double far_nanoseconds = 85;  // About one fetch from memory.
 
 // In a new order each time, which no prefetcher can learn.
 void Distance::lay_trail(Trail& own) {
@@ -37,7 +36,7 @@ void Distance::lay_trail(Trail& own) {
 }
 
 void Distance::measure(const Trail& theirs) {
-  const bool far = nanoseconds_to_follow(theirs) > kHops * kFarNanoseconds;
+  const bool far = nanoseconds_to_follow(theirs) > kHops * far_nanoseconds;
   // An interrupt can spoil one sample.
   if (far == std::exchange(last_was_far_, far)) far_ = far;
 }

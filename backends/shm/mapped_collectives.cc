@@ -60,7 +60,7 @@ absl::Status MappedCollectives::show_buffers_and_counts(Collective& call) {
 bool MappedCollectives::is_reachable(Buffers buffers, OpKind kind) {
   const bool pulls = kind == OpKind::scatter || is_reduction(kind);
   const bool pushes = kind != OpKind::scatter && kind != OpKind::reduce_scatter;
-  return !(pulls && buffers.in == kUnmapped) && !(pushes && buffers.out == kUnmapped);
+  return (!pulls || buffers.in != kUnmapped) && (!pushes || buffers.out != kUnmapped);
 }
 
 bool MappedCollectives::can_run(const Collective& call) const {

@@ -129,7 +129,6 @@ class ShmCommunicator final : public Communicator {
   Trays trays_{endpoint_};
   InlineCollectives inline_{endpoint_, steps_, mover_, trays_};
   PipedCollectives piped_{endpoint_, steps_, mover_};
-
   TradedCollectives traded_{endpoint_, steps_, mover_, trays_};
   MappedCollectives mapped_{endpoint_, steps_, mover_};
   PointToPoint point_to_point_{endpoint_};

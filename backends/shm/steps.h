@@ -9,7 +9,7 @@
 
 namespace meshcomm::internal::shm {
 
-// The protocol under every collective. A call takes a number of steps that all members work out alike, and steps are
+// The protocol under every collective. A call takes one or more steps, as all members work out alike, and steps are
 // numbered through the group's life. In step s a member may write its own slot s % kSlots, and read the others'.
 // The slot's stamp also stands for the trays that it filled.
 //

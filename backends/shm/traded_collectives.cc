@@ -46,7 +46,7 @@ absl::Status TradedCollectives::run(const Collective& call) {
 // peers' chunks are usually there when they are wanted. take() must await every peer's step.
 template <class Fill, class Take>
 absl::Status TradedCollectives::trade(int64_t bytes, Fill fill, Take take) {
-  const int64_t chunks = ceil_div(bytes, trays_.bytes());
+  const int64_t chunks = std::max<int64_t>(ceil_div(bytes, trays_.bytes()), 1);
   const uint64_t first = steps_.reserve(chunks);
   for (int64_t index = 0; index <= chunks; ++index) {
     if (index < chunks) {

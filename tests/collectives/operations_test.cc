@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <random>
 
+#include "meshcomm/backends/shm/distance.h"
 #include "meshcomm/backends/shm/tuning.h"
 #include "meshcomm/core/bulk_copy.h"
 #include "tests/collectives/op_model.h"
@@ -81,10 +82,12 @@ TEST_CASE("every operation is right when it outgrows the cache", "[cpu]") {
   });
 }
 
-TEST_CASE("every operation is right when it outgrows the caches of some ranks only", "[cpu]") {
+TEST_CASE("every operation is right when ranks differ in their caches and in how far they find each other", "[cpu]") {
   Job job{GENERATE(2, 3)};
-  job.before_joining = [](int rank) {
+  const int far_rank = GENERATE(-1, 0, 1);
+  job.before_joining = [far_rank](int rank) {
     if (rank != 1) internal::usable_cache_bytes = 0;
+    shm::far_nanoseconds = rank == far_rank ? 0 : INFINITY;
   };
   on_ranks(job, [](const World& world) {
     uint64_t seed = 0;

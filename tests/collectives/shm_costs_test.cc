@@ -25,7 +25,7 @@ class PlainMonitor final : public GroupMonitor {
 };
 
 // The busiest member's cost of one call with root 0. `piece` is FlatOp::count, in bytes.
-Cost cost_of(OpKind kind, int members, int64_t piece, bool in_arenas) {
+Cost cost_of(OpKind kind, int members, int64_t piece, bool in_arenas, Dims counts = {}) {
   const bool splits = kind == OpKind::scatter || kind == OpKind::reduce_scatter || kind == OpKind::all_to_all;
   const bool joins = kind == OpKind::gather || kind == OpKind::all_gather || kind == OpKind::all_to_all;
   const int64_t in_bytes = piece * (splits ? members : 1);
@@ -35,7 +35,7 @@ Cost cost_of(OpKind kind, int members, int64_t piece, bool in_arenas) {
   };
   const auto segment = VALUE(SharedMemory::map(VALUE(create_segment(members))));
   std::vector<std::shared_ptr<SharedMemory>> arenas(members);
-  for (auto& arena : arenas) arena = make_memory(bytes);
+  for (auto& arena : arenas) arena = make_memory(std::max(bytes, kLine));
 
   PlainMonitor monitor;
   std::vector<absl::Status> results(members);
@@ -47,6 +47,8 @@ Cost cost_of(OpKind kind, int members, int64_t piece, bool in_arenas) {
                     .in = in,
                     .out = kind == OpKind::broadcast ? in : in + in_bytes,
                     .count = piece,
+                    .in_counts = splits ? counts : Dims(),
+                    .out_counts = joins ? counts : Dims(),
                     .fingerprint = uint64_t{1} << 32};
     const auto communicator =
         make_communicator({GroupRank(rank), segment, std::make_shared<Arena>(arenas[rank]), arenas, true}, monitor);
@@ -81,6 +83,18 @@ TEST_CASE("a small collective is one step at any number of members") {
   }
   for (const OpKind kind : {OpKind::reduce_scatter, OpKind::all_to_all}) {
     check_cost(kind, n, kPiece, false, 1, (2 * n - 1) * kPiece);
+  }
+}
+
+// Or a member could run further ahead than its peers remember, and would not notice that they made another call.
+TEST_CASE("a collective with nothing to move still takes a step") {
+  const int n = GENERATE(2, 5);
+  const std::vector<int64_t> zeros(n);
+  for (const OpKind kind : {OpKind::broadcast, OpKind::all_reduce, OpKind::reduce, OpKind::all_gather,
+                            OpKind::reduce_scatter, OpKind::all_to_all, OpKind::gather, OpKind::scatter}) {
+    INFO(name_of(kind) << " on " << n);
+    CHECK(cost_of(kind, n, 0, false).steps >= 1);
+    CHECK(cost_of(kind, n, 0, false, zeros).steps >= 1);
   }
 }
 
