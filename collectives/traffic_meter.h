@@ -19,7 +19,10 @@ class TrafficMeter {
       bytes += std::accumulate(counts.begin(), counts.end(), -op.count * members_) * size_of(op.dtype);
     };
     ++tally.operations;
-    tally.own += op.count * size_of(op.dtype);
+    const int64_t own = op.count * size_of(op.dtype);
+    tally.own += own;
+    // Rounded for each call, so that a call counts the same whatever came before it.
+    if (op.kind == OpKind::all_reduce) tally.reduced += 2 * own * (members_ - 1) / members_;
     add_unevenness(op.in_counts, tally.uneven_in);
     add_unevenness(op.out_counts, tally.uneven_out);
   }
@@ -46,14 +49,14 @@ class TrafficMeter {
     int64_t operations = 0;
     int64_t own = 0;                        // Bytes in this member's piece.
     int64_t uneven_in = 0, uneven_out = 0;  // How many more all the pieces had than if each were like its own.
+    int64_t reduced = 0;                    // What an all_reduce moves each way: a reduce_scatter and an all_gather.
   };
 
   std::pair<int64_t, int64_t> moved(OpKind kind, bool is_root, const Tally& tally) const {
     const int64_t to_peers = tally.own * (members_ - 1) + tally.uneven_in;
     const int64_t from_peers = tally.own * (members_ - 1) + tally.uneven_out;
     const bool spreads = kind == OpKind::broadcast || kind == OpKind::scatter;
-    // A reduce_scatter and an all_gather.
-    if (kind == OpKind::all_reduce) return {2 * to_peers / members_, 2 * to_peers / members_};
+    if (kind == OpKind::all_reduce) return {tally.reduced, tally.reduced};
     if (has_root(kind) && is_root) return {spreads ? to_peers : 0, spreads ? 0 : from_peers};
     if (spreads || kind == OpKind::recv) return {0, tally.own};
     if (has_root(kind) || kind == OpKind::send) return {tally.own, 0};
