@@ -10,6 +10,7 @@ meshcomm_sources(
     json_text.cc
     local_ops.cc
     log.cc
+    memory_traits.cc
     overlap.cc
     rank.cc
     rank_lists.cc

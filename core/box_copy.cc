@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "meshcomm/core/memory_traits.h"
+
 namespace meshcomm::internal {
 namespace {
 

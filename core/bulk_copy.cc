@@ -1,7 +1,5 @@
 #include "meshcomm/core/bulk_copy.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <functional>
 
@@ -40,8 +38,9 @@ HWY_INLINE void copy_by_lines(std::byte* to, const std::byte* from, int64_t byte
   const int64_t head = std::min(bytes, bytes_to_next_line(to));
   const int64_t end = head + (bytes - head) / kLine * kLine;
   copy_bytes(to, from, head);
-  in_strands(end - head, [&](int64_t at, int64_t length)
-                             HWY_ATTR { copy_lines<kStreaming>(to + head + at, from + head + at, length); });
+  in_strands(end - head, end - head, [&](int64_t at, int64_t length) HWY_ATTR {
+    copy_lines<kStreaming>(to + head + at, from + head + at, length);
+  });
   copy_bytes(to + end, from + end, bytes - end);
 }
 
@@ -51,7 +50,7 @@ void store(std::byte* to, const std::byte* from, int64_t bytes) { copy_by_lines<
 // Each target's lines start at an offset of its own, so the part that they share is a line short.
 void stream_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
   const int64_t shared = std::max<int64_t>(bytes / kLine - 1, 0) * kLine;
-  in_strands(shared, [&](int64_t at, int64_t length) HWY_ATTR {
+  in_strands(shared, kStrandTurnBytes, [&](int64_t at, int64_t length) HWY_ATTR {
     for (const CopyTarget target : targets) {
       const int64_t start = bytes_to_next_line(target.data) + at;
       if (target.data != from) copy_lines<true>(target.data + start, from + start, length);
@@ -120,13 +119,6 @@ void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, i
 }
 
 void fence_streams() { hwy::FlushStream(); }
-
-// A core seldom reaches more than 32 MiB, whatever the socket reports in all. Other work takes half of it.
-int64_t usable_cache_bytes = [] {
-  constexpr int64_t kUsualReach = 32 << 20;
-  const int64_t reported = sysconf(_SC_LEVEL3_CACHE_SIZE);
-  return (reported > 0 ? std::min(reported, kUsualReach) : kUsualReach) / 2;
-}();
 
 void copy_short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis& rows) {
   MESHCOMM_DISPATCH(short_rows)(to, from, row_bytes, rows);

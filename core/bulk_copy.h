@@ -33,12 +33,6 @@ struct CopyTarget {
 // The source is fetched once, and stays in the nearest cache for the other targets. One of them may be the source.
 void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes);
 
-// Of the last-level cache. Ranks on one host may differ, so no protocol may depend on it. Only tests change it.
-extern int64_t usable_cache_bytes;
-
-// Whether work that reads and writes `bytes` in all would only flush the last-level cache by writing through it.
-inline bool outgrows_cache(int64_t bytes) { return bytes >= usable_cache_bytes; }
-
 // A repetition of a copy. Strides are in bytes.
 struct CopyAxis {
   int64_t length, to_stride, from_stride;

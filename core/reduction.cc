@@ -114,7 +114,8 @@ HWY_INLINE void sum_two(const Reduction& job) {
   const std::byte* const second = job.inputs[1];
   std::array<std::byte*, kOutputs> starts;
   std::copy_n(job.outputs.begin(), kOutputs, starts.begin());
-  in_strands(job.count * Format::kBytes, [=](int64_t at, int64_t length) HWY_ATTR {
+  const int64_t bytes = job.count * Format::kBytes;
+  in_strands(bytes, bytes, [=](int64_t at, int64_t length) HWY_ATTR {
     auto outputs = starts;
     for (std::byte*& output : outputs) output += at;
     reduce_buffers<Format, ReduceOp::sum>(std::array{first + at, second + at}, outputs, length / Format::kBytes, false);

@@ -30,7 +30,7 @@ void Mover::reduce(absl::Span<const std::byte* const> inputs, absl::Span<const C
   if (!any_streams) return reduce_stretch(0, bytes);
   const int64_t head = std::min(bytes, bytes_to_next_line(streamed->data)) >> element_bits << element_bits;
   reduce_stretch(0, head);
-  in_strands(bytes - head, [&](int64_t at, int64_t length) { reduce_stretch(head + at, length); });
+  in_strands(bytes - head, sizeof(passing), [&](int64_t at, int64_t length) { reduce_stretch(head + at, length); });
   fence_streams();
 }
 

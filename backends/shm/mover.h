@@ -28,7 +28,7 @@ class Mover {
 
   // A copy into or out of a slot or a tray, whose lines another core has.
   void relay(SpacedBytes<std::byte> to, SpacedBytes<const std::byte> from, int64_t bytes, bool streaming) {
-    if (streaming || bytes < kStrandsFromBytes || to.spacing.has_gaps() || from.spacing.has_gaps())
+    if (streaming || !goes_in_strands(bytes) || to.spacing.has_gaps() || from.spacing.has_gaps())
       return copy(to, from, bytes, streaming);
     if (to.start + to.at == from.start + from.at) return;
     bytes_read_ += bytes;

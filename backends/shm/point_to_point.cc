@@ -2,6 +2,7 @@
 
 #include "meshcomm/backends/shm/tuning.h"
 #include "meshcomm/core/bulk_copy.h"
+#include "meshcomm/core/memory_traits.h"
 #include "meshcomm/core/status_macros.h"
 
 namespace meshcomm::internal::shm {

@@ -8,6 +8,7 @@
 #include "meshcomm/backends/shm/point_to_point.h"
 #include "meshcomm/backends/shm/traded_collectives.h"
 #include "meshcomm/backends/shm/tuning.h"
+#include "meshcomm/core/memory_traits.h"
 
 namespace meshcomm::internal::shm {
 namespace {

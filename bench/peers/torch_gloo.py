@@ -3,6 +3,7 @@
 For each cell rank 0 prints the operation, the bytes in the larger buffer, and the median microseconds a call.
 """
 
+import os
 import statistics
 import sys
 import time
@@ -63,7 +64,9 @@ def main() -> None:
         rows = distribute_tensor(torch.ones(side, side), mesh, [Shard(0)])
         for call in (full_tensor, rows_to_columns):
             report(call.__name__, side * side * 4, partial(call, rows))
-    dist.destroy_process_group()
+    dist.barrier()
+    sys.stdout.flush()
+    os._exit(0)  # Gloo's threads sometimes abort an orderly exit.
 
 
 if __name__ == "__main__":

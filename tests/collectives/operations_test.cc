@@ -3,7 +3,7 @@
 
 #include "meshcomm/backends/shm/distance.h"
 #include "meshcomm/backends/shm/tuning.h"
-#include "meshcomm/core/bulk_copy.h"
+#include "meshcomm/core/memory_traits.h"
 #include "tests/collectives/op_model.h"
 #include "tests/support/catch.h"
 #include "tests/support/ranks.h"
@@ -86,7 +86,8 @@ TEST_CASE("every operation is right when ranks differ in their caches and in how
   Job job{GENERATE(2, 3)};
   const int far_rank = GENERATE(-1, 0, 1);
   job.before_joining = [far_rank](int rank) {
-    if (rank != 1) internal::usable_cache_bytes = 0;
+    if (rank != 1) internal::memory_traits.usable_cache_bytes = 0;
+    internal::memory_traits.gains_from_strands = rank != far_rank;
     shm::far_nanoseconds = rank == far_rank ? 0 : INFINITY;
   };
   on_ranks(job, [](const World& world) {

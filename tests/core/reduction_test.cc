@@ -27,6 +27,20 @@ void on_each_target(const std::function<void()>& check) {
   }
 }
 
+void with_and_without_strands(const std::function<void()>& check) {
+  const internal::MemoryTraits found = internal::memory_traits;
+  const absl::Cleanup restore = [&] { internal::memory_traits = found; };
+  for (const bool strands : {false, true}) {
+    const Context context(strands ? "in strands" : "in one run");
+    internal::memory_traits.gains_from_strands = strands;
+    check();
+  }
+}
+
+void in_each_way(const std::function<void()>& check) {
+  with_and_without_strands([&] { on_each_target(check); });
+}
+
 std::byte* raw(Bytes& bytes) { return reinterpret_cast<std::byte*>(bytes.data()); }
 
 Bytes reduce(std::vector<Bytes> inputs, DType dtype, ReduceOp op) {
@@ -130,7 +144,7 @@ TEST_CASE("small floats accumulate in float32 and round once") {
 
 // Sums of two have code of their own, which takes long buffers in strands.
 TEST_CASE("a sum of two small floats is the nearest, at any length and into any number of outputs") {
-  on_each_target([] {
+  in_each_way([] {
     for (const Format& format : small_formats()) {
       const Context context(to_string(format.dtype));
       const int64_t count = 2 * internal::kStrandsFromBytes + 7;
@@ -238,19 +252,27 @@ TEST_CASE("a streaming copy is exact at every alignment") {
 }
 
 TEST_CASE("strands cover each byte once") {
-  for (int64_t bytes = 0; bytes < 8 * internal::kStrandsFromBytes; bytes += 1 + bytes / 50) {
-    std::vector<std::pair<int64_t, int64_t>> stretches;
-    internal::in_strands(bytes, [&](int64_t at, int64_t length) { stretches.emplace_back(at, length); });
-    EXPECT_EQ(std::is_sorted(stretches.begin(), stretches.end()), bytes < internal::kStrandsFromBytes);
-    std::sort(stretches.begin(), stretches.end());
-    int64_t covered = 0;
-    for (const auto& [at, length] : stretches) EXPECT_EQ(at, std::exchange(covered, covered + length));
-    EXPECT_EQ(covered, bytes);
-  }
+  with_and_without_strands([] {
+    for (int64_t bytes = 0; bytes < 8 * internal::kStrandsFromBytes; bytes += 1 + bytes / 50) {
+      for (const int64_t longest : {internal::kStrandTurnBytes, bytes}) {
+        std::vector<std::pair<int64_t, int64_t>> stretches;
+        internal::in_strands(bytes, longest, [&](int64_t at, int64_t length) { stretches.emplace_back(at, length); });
+        EXPECT_EQ(std::is_sorted(stretches.begin(), stretches.end()),
+                  bytes < internal::kStrandsFromBytes || !internal::memory_traits.gains_from_strands);
+        std::sort(stretches.begin(), stretches.end());
+        int64_t covered = 0;
+        for (const auto& [at, length] : stretches) {
+          EXPECT(length <= longest);
+          EXPECT_EQ(at, std::exchange(covered, covered + length));
+        }
+        EXPECT_EQ(covered, bytes);
+      }
+    }
+  });
 }
 
 TEST_CASE("copies in strands and to several targets are exact, whatever the alignment of each") {
-  on_each_target([] {
+  in_each_way([] {
     constexpr int64_t kLong = internal::kStrandsFromBytes, kRoom = 3 * kLong;
     const Bytes original = random_bytes(kRoom, 1);
     Bytes source = original;

@@ -1,0 +1,18 @@
+// How this processor is best fed. Ranks on one host may differ, so no protocol may depend on it. Only tests change it.
+#pragma once
+
+#include <cstdint>
+
+namespace meshcomm::internal {
+
+struct MemoryTraits {
+  int64_t usable_cache_bytes;  // Of the last level.
+  bool gains_from_strands;     // See in_strands().
+};
+
+extern MemoryTraits memory_traits;
+
+// Whether work that reads and writes `bytes` in all would only flush the last-level cache by writing through it.
+inline bool outgrows_cache(int64_t bytes) { return bytes > memory_traits.usable_cache_bytes; }
+
+}  // namespace meshcomm::internal
