@@ -77,7 +77,11 @@ class FlightRecorder {
     static_assert((sizeof(Fields) + ...) == sizeof(uint64_t) && std::endian::native == std::endian::little);
     uint64_t word = 0;
     int shift = 0;
-    ((word |= static_cast<uint64_t>(fields) << shift, shift += 8 * sizeof(Fields)), ...);
+    const auto add = [&](uint64_t field, int bits) {
+      if (!__builtin_constant_p(field)) asm("" : "+r"(field));  // Or the compiler would join the loads after all.
+      word |= field << std::exchange(shift, shift + bits);
+    };
+    (add(static_cast<uint64_t>(fields), 8 * sizeof(Fields)), ...);
     return word;
   }
 
