@@ -28,7 +28,7 @@ HWY_INLINE void copy_lines(std::byte* to, const std::byte* from, int64_t bytes) 
     for (int64_t at = line; at < line + kLine; at += vector) {
       const auto lanes = hn::LoadU(d, reinterpret_cast<const uint32_t*>(from + at));
       auto* const target = reinterpret_cast<uint32_t*>(to + at);
-      kStreaming ? hn::Stream(lanes, d, target) : hn::Store(lanes, d, target);
+      kStreaming ? hn::Stream(lanes, d, target) : hn::StoreU(lanes, d, target);
     }
   }
 }
@@ -47,21 +47,43 @@ HWY_INLINE void copy_by_lines(std::byte* to, const std::byte* from, int64_t byte
 void stream(std::byte* to, const std::byte* from, int64_t bytes) { copy_by_lines<true>(to, from, bytes); }
 void store(std::byte* to, const std::byte* from, int64_t bytes) { copy_by_lines<false>(to, from, bytes); }
 
-// Each target's lines start at an offset of its own, so the part that they share is a line short.
+// Each target's lines start at an offset of its own, so what one loop can stream to all of them is a line short.
+HWY_INLINE int64_t shared_lines_of(int64_t bytes) { return std::max<int64_t>(bytes / kLine - 1, 0) * kLine; }
+
+// What such a loop leaves out.
+void stream_ends(std::byte* to, const std::byte* from, int64_t bytes) {
+  const int64_t head = std::min(bytes, bytes_to_next_line(to));
+  const int64_t tail = head + shared_lines_of(bytes);
+  copy_bytes(to, from, head);
+  stream(to + tail, from + tail, bytes - tail);
+}
+
 void stream_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
-  const int64_t shared = std::max<int64_t>(bytes / kLine - 1, 0) * kLine;
-  in_strands(shared, kStrandTurnBytes, [&](int64_t at, int64_t length) HWY_ATTR {
+  in_strands(shared_lines_of(bytes), kStrandTurnBytes, [&](int64_t at, int64_t length) HWY_ATTR {
     for (const CopyTarget target : targets) {
       const int64_t start = bytes_to_next_line(target.data) + at;
       if (target.data != from) copy_lines<true>(target.data + start, from + start, length);
     }
   });
   for (const CopyTarget target : targets) {
-    if (target.data == from) continue;
-    const int64_t head = std::min(bytes, bytes_to_next_line(target.data));
-    copy_bytes(target.data, from, head);
-    stream(target.data + head + shared, from + head + shared, bytes - head - shared);
+    if (target.data != from) stream_ends(target.data, from, bytes);
   }
+}
+
+void refill_lines(const Refill& refill, int64_t bytes) {
+  const auto [to, buffer, from, kept] = refill;
+  const int64_t shared = shared_lines_of(bytes);
+  const int64_t head = std::min(bytes, bytes_to_next_line(to));
+  const int64_t kept_head = std::min(bytes, bytes_to_next_line(kept));
+  for (int64_t at = 0; at < shared; at += kLine) {
+    copy_lines<true>(to + head + at, buffer + head + at, kLine);
+    copy_lines<false>(buffer + head + at, from + head + at, kLine);
+    if (kept != nullptr) copy_lines<true>(kept + kept_head + at, from + kept_head + at, kLine);
+  }
+  stream_ends(to, buffer, bytes);
+  copy_bytes(buffer, from, head);
+  copy_bytes(buffer + head + shared, from + head + shared, bytes - head - shared);
+  if (kept != nullptr) stream_ends(kept, from, bytes);
 }
 
 void short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis rows) {
@@ -116,6 +138,11 @@ void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, i
     }
   }
   if (streams > 0) fence_streams();
+}
+
+void stream_and_refill(const Refill& refill, int64_t bytes) {
+  MESHCOMM_DISPATCH(refill_lines)(refill, bytes);
+  fence_streams();
 }
 
 void fence_streams() { hwy::FlushStream(); }

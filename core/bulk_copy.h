@@ -33,6 +33,15 @@ struct CopyTarget {
 // The source is fetched once, and stays in the nearest cache for the other targets. One of them may be the source.
 void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes);
 
+// Streams `buffer` out to `to` and refills it from `from`, line by line, so that memory is read and written at once.
+struct Refill {
+  std::byte* to;
+  std::byte* buffer;
+  const std::byte* from;
+  std::byte* kept = nullptr;  // If given, `from` is also streamed here.
+};
+void stream_and_refill(const Refill& refill, int64_t bytes);
+
 // A repetition of a copy. Strides are in bytes.
 struct CopyAxis {
   int64_t length, to_stride, from_stride;

@@ -40,6 +40,11 @@ class Mover {
     internal::copy_to_each(targets, from, bytes);
   }
 
+  void stream_and_refill(const Refill& refill, int64_t bytes) {
+    bytes_read_ += (refill.kept != nullptr ? 3 : 2) * bytes;
+    internal::stream_and_refill(refill, bytes);
+  }
+
   // Before an operation's reductions, while there is time.
   void prepare_to_reduce(const FlatOp& op) {
     if (kernel_ != nullptr && op.dtype == job_.dtype && op.reduce == job_.op) return;

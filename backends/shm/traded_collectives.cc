@@ -63,11 +63,21 @@ absl::Status TradedCollectives::trade(int64_t bytes, Fill fill, Take take) {
   return absl::OkStatus();
 }
 
+// Whether the tray that brings `peer`'s chunk at `at` is refilled while it is emptied, with the next chunk that it will
+// carry. The peer cannot tell. It pays when both chunks are in memory, on a processor that has no use for strands.
+bool TradedCollectives::refills(const Collective& call, int peer, int64_t at) const {
+  const FlatOp& op = *call.op;
+  if (!call.streaming || at < 0 || is_reduction(op.kind) || memory_traits.gains_from_strands) return false;
+  const int64_t sent = op.kind == OpKind::all_gather ? call.own_bytes : call.in.bytes(peer);
+  return at + trays_.bytes() <= call.out.bytes(peer) && at + turn_bytes() + trays_.bytes() <= sent &&
+         !op.in_spacing.has_gaps() && !op.out_spacing.has_gaps();
+}
+
 void TradedCollectives::deal(const Collective& call, int64_t at, int tray) {
   for (int distance = 1; distance < endpoint_.size(); ++distance) {
     const int peer = endpoint_.after(distance);
     const int64_t bytes = chunk_at(at, trays_.bytes(), call.in.bytes(peer));
-    if (bytes == 0) continue;
+    if (bytes == 0 || refills(call, peer, at - turn_bytes())) continue;
     mover_.relay({trays_.own(tray, peer)}, call.in.place(call.op->in, call.op->in_spacing, peer, at), bytes,
                  bypasses_caches(call));
   }
@@ -92,7 +102,13 @@ absl::Status TradedCollectives::all_to_all(const Collective& call) {
         for (int distance = 1; distance < endpoint_.size(); ++distance) {
           const int peer = endpoint_.after(distance);
           MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step));
-          if (bytes(peer) > 0) mover_.relay(place(peer), {trays_.theirs(tray, peer)}, bytes(peer), call.streaming);
+          if (refills(call, peer, at)) {
+            mover_.stream_and_refill({op.out + call.out.offset(peer) + at, trays_.theirs(tray, peer),
+                                      op.in + call.in.offset(peer) + at + turn_bytes()},
+                                     bytes(peer));
+          } else if (bytes(peer) > 0) {
+            mover_.relay(place(peer), {trays_.theirs(tray, peer)}, bytes(peer), call.streaming);
+          }
         }
         return absl::OkStatus();
       });
@@ -122,7 +138,7 @@ absl::Status TradedCollectives::all_gather_in_pair(const Collective& call) {
   return trade(
       call.largest,
       [&](int64_t at, int tray) {
-        if (at >= call.own_bytes) return;
+        if (at >= call.own_bytes || refills(call, peer, at - turn_bytes())) return;
         if (!call.streaming) return mover_.relay({trays_.own(tray, peer)}, {op.in + at}, bytes(rank, at), false);
         // The writes of the own piece overlap with fetching it.
         mover_.copy_to_each({{trays_.own(tray, peer), bypasses_caches(call)}, {place(rank, at), true}}, op.in + at,
@@ -131,8 +147,13 @@ absl::Status TradedCollectives::all_gather_in_pair(const Collective& call) {
       [&](int64_t at, int tray, uint64_t step) {
         if (at < call.own_bytes && !call.streaming) mover_.copy(place(rank, at), op.in + at, bytes(rank, at));
         MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step));
-        if (bytes(peer, at) > 0)
+        if (refills(call, peer, at)) {
+          const int64_t next = at + turn_bytes();
+          std::byte* const kept = place(rank, 0) == op.in ? nullptr : place(rank, next);
+          mover_.stream_and_refill({place(peer, at), trays_.theirs(tray, peer), op.in + next, kept}, bytes(peer, at));
+        } else if (bytes(peer, at) > 0) {
           mover_.relay({place(peer, at)}, {trays_.theirs(tray, peer)}, bytes(peer, at), call.streaming);
+        }
         return absl::OkStatus();
       });
 }

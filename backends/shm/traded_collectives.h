@@ -24,6 +24,9 @@ class TradedCollectives {
   template <class Fill, class Take>
   absl::Status trade(int64_t bytes, Fill fill, Take take);
 
+  // From one chunk to the next that trade() puts on the same tray.
+  int64_t turn_bytes() const { return 2 * trays_.bytes(); }
+  bool refills(const Collective& call, int peer, int64_t at) const;
   void deal(const Collective& call, int64_t at, int tray);
   void gather_inputs(const std::byte* own, int tray);
 

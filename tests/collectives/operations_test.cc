@@ -48,7 +48,13 @@ TEST_CASE("every operation is right when it goes round the slots more than once"
 
 // Who holds which tray depends on the chunks of all earlier calls, and a member may run ahead into the next call.
 TEST_CASE("operations of any number of chunks follow each other on the trays", "[cpu]") {
-  on_ranks(GENERATE(2, 3, 4), [](const World& world) {
+  Job job{GENERATE(2, 3, 4)};
+  // Those that stream refill their trays early.
+  const int streaming_ranks = GENERATE(0, 1, 4);
+  job.before_joining = [streaming_ranks](int rank) {
+    if (rank < streaming_ranks) internal::memory_traits = {.usable_cache_bytes = 0, .gains_from_strands = false};
+  };
+  on_ranks(job, [](const World& world) {
     constexpr OpKind kKinds[] = {OpKind::all_to_all, OpKind::reduce_scatter, OpKind::all_gather, OpKind::all_reduce,
                                  OpKind::reduce};
     const int64_t tray_rows = shm::kSlotBytes / (world.size() - 1) / shm::kLine * shm::kLine / 4;

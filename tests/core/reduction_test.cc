@@ -271,10 +271,10 @@ TEST_CASE("strands cover each byte once") {
   });
 }
 
-TEST_CASE("copies in strands and to several targets are exact, whatever the alignment of each") {
+TEST_CASE("copies in strands, through a buffer and to several targets are exact, whatever the alignment of each") {
   in_each_way([] {
     constexpr int64_t kLong = internal::kStrandsFromBytes, kRoom = 3 * kLong;
-    const Bytes original = random_bytes(kRoom, 1);
+    const Bytes original = random_bytes(kRoom, 1), earlier = random_bytes(kRoom, 2);
     Bytes source = original;
     for (const int64_t length : {int64_t{0}, int64_t{1}, int64_t{64}, int64_t{127}, int64_t{128}, int64_t{1100},
                                  kLong - 1, kLong + 64, 2 * kLong + 191}) {
@@ -287,6 +287,17 @@ TEST_CASE("copies in strands and to several targets are exact, whatever the alig
         Bytes stored(kRoom);
         internal::copy_in_strands(raw(stored) + offset, raw(source) + 3, length);
         expect_copied(stored, offset);
+        for (const bool keeps : {false, true}) {
+          Bytes emptied(kRoom), buffer(kRoom), kept(kRoom);
+          std::copy_n(earlier.begin(), length, buffer.begin());
+          const Bytes expected = buffer;
+          internal::stream_and_refill(
+              {raw(emptied) + offset, raw(buffer), raw(source) + 3, keeps ? raw(kept) + 64 - offset : nullptr}, length);
+          std::rotate(emptied.begin(), emptied.begin() + offset, emptied.end());
+          EXPECT(emptied == expected);
+          expect_copied(buffer, 0);
+          if (keeps) expect_copied(kept, 64 - offset);
+        }
         for (const int streams : {0, 1, 3}) {
           Bytes first(kRoom), second(kRoom);
           internal::copy_to_each({{raw(first) + offset, streams > 0},
