@@ -122,6 +122,12 @@ void stream_unfenced(std::byte* to, const std::byte* from, int64_t bytes) {
 
 void copy_in_strands(std::byte* to, const std::byte* from, int64_t bytes) { MESHCOMM_DISPATCH(store)(to, from, bytes); }
 
+void copy_in_stretches(std::byte* to, const std::byte* from, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kMemcpyStretchBytes) {
+    std::memcpy(to + at, from + at, std::min(kMemcpyStretchBytes, bytes - at));
+  }
+}
+
 void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
   const auto streams = std::count_if(targets.begin(), targets.end(), std::mem_fn(&CopyTarget::streaming));
   if (streams == std::ssize(targets)) {

@@ -51,10 +51,15 @@ struct CopyAxis {
 inline constexpr int64_t kShortestRowBytes = 64, kLongestShortRowBytes = 1024;
 void copy_short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis& rows);
 
+// A memcpy that outgrows the core's own cache may change to a slower loop, so a longer copy goes in stretches.
+inline constexpr int64_t kMemcpyStretchBytes = 128 << 10;
+void copy_in_stretches(std::byte* to, const std::byte* from, int64_t bytes);
+
 // The two ranges are apart, or the same.
 inline void copy_bytes(std::byte* to, const std::byte* from, int64_t bytes, bool streaming = false) {
   if (bytes == 0 || to == from) return;
   if (streaming) return stream_bytes(to, from, bytes);
+  if (bytes > kMemcpyStretchBytes) return copy_in_stretches(to, from, bytes);
   std::memcpy(to, from, bytes);
 }
 

@@ -130,6 +130,23 @@ void sum_floats(const Reduction& job) {
 }
 
 template <class Format>
+void stream_sum(std::byte* to, const std::byte* first, const std::byte* second, int64_t bytes) {
+  const hn::CappedTag<uint32_t, 16> d;  // So a block is whole turns of reduce_pairs().
+  alignas(64) uint32_t block[kStreamedSumBlockBytes / sizeof(uint32_t)];
+  for (int64_t at = 0; at < bytes; at += kStreamedSumBlockBytes) {
+    const Buffers<std::array<const std::byte*, 2>, std::array<std::byte*, 1>> job{
+        {first + at, second + at},
+        {reinterpret_cast<std::byte*>(block)},
+        kStreamedSumBlockBytes / Format::kBytes,
+        false};
+    reduce_pairs<Format, ReduceOp::sum>(hn::RebindToFloat<decltype(d)>(), job);
+    for (size_t lane = 0; lane < std::size(block); lane += hn::Lanes(d)) {
+      hn::Stream(hn::Load(d, block + lane), d, reinterpret_cast<uint32_t*>(to + at) + lane);
+    }
+  }
+}
+
+template <class Format>
 ReduceKernel* float_kernel(ReduceOp op) {
   if (op == ReduceOp::sum) return sum_floats<Format>;
   if (op == ReduceOp::product) return reduce_floats<Format, ReduceOp::product>;
@@ -271,6 +288,12 @@ ReduceKernel* kernel_for(DType dtype, ReduceOp op) {
   }
 }
 
+StreamedSum* streamed_sum_for(DType dtype) {
+  if (dtype == DType::float32) return stream_sum<NativeFloat<float>>;
+  if (dtype == DType::bfloat16) return stream_sum<BFloat16>;
+  return dtype == DType::float16 ? stream_sum<Float16> : nullptr;
+}
+
 void cast(std::byte* to, DType to_dtype, const std::byte* from, DType from_dtype, int64_t count) {
   constexpr int64_t kBlock = 1024;
   float floats[kBlock];
@@ -303,6 +326,8 @@ HWY_AFTER_NAMESPACE();
 namespace meshcomm::internal {
 
 ReduceKernel* reduce_kernel(DType dtype, ReduceOp op) { return MESHCOMM_DISPATCH(kernel_for)(dtype, op); }
+
+StreamedSum* streamed_sum_kernel(DType dtype) { return MESHCOMM_DISPATCH(streamed_sum_for)(dtype); }
 
 void reduce_on_cpu(const Reduction& reduction) {
   if (reduction.count == 0) return;

@@ -30,6 +30,11 @@ void reduce_on_cpu(const Reduction& reduction);
 using ReduceKernel = void(const Reduction&);
 ReduceKernel* reduce_kernel(DType dtype, ReduceOp op);
 
+// A sum of two inputs, with unfenced non-temporal stores. `to` starts a cache line, and `bytes` is a number of blocks.
+inline constexpr int64_t kStreamedSumBlockBytes = 256;
+using StreamedSum = void(std::byte* to, const std::byte* first, const std::byte* second, int64_t bytes);
+StreamedSum* streamed_sum_kernel(DType dtype);  // Null, but for floats of 16 or 32 bits.
+
 // Converts between floating-point dtypes, to the nearest value and to even on a tie.
 void cast_on_cpu(std::byte* to, DType to_dtype, const std::byte* from, DType from_dtype, int64_t count);
 

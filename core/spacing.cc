@@ -56,7 +56,7 @@ void copy_spaced(SpacedBytes<std::byte> to, SpacedBytes<const std::byte> from, i
     if (streaming) {
       stream_unfenced(writer.take(length), reader.take(length), length);
     } else {
-      std::memcpy(writer.take(length), reader.take(length), length);
+      copy_bytes(writer.take(length), reader.take(length), length);
     }
     bytes -= length;
   }

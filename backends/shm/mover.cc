@@ -8,6 +8,15 @@
 
 namespace meshcomm::internal::shm {
 
+int64_t Mover::stream_sum(std::byte* to, const std::byte* first, const std::byte* second, int64_t bytes) {
+  StreamedSum* const kernel = job_.op == ReduceOp::sum ? streamed_sum_kernel(job_.dtype) : nullptr;
+  if (kernel == nullptr || bytes_to_next_line(to) != 0) return 0;
+  const int64_t whole = bytes - bytes % kStreamedSumBlockBytes;
+  in_strands(whole, whole, [&](int64_t at, int64_t length) { kernel(to + at, first + at, second + at, length); });
+  bytes_read_ += 2 * whole;
+  return whole;
+}
+
 void Mover::reduce(absl::Span<const std::byte* const> inputs, absl::Span<const CopyTarget> targets, int64_t bytes) {
   const int element_bits = std::countr_zero(static_cast<uint64_t>(size_of(job_.dtype)));
   const auto* const streamed = std::find_if(targets.begin(), targets.end(), std::mem_fn(&CopyTarget::streaming));
@@ -28,9 +37,12 @@ void Mover::reduce(absl::Span<const std::byte* const> inputs, absl::Span<const C
   };
 
   if (!any_streams) return reduce_stretch(0, bytes);
-  const int64_t head = std::min(bytes, bytes_to_next_line(streamed->data)) >> element_bits << element_bits;
-  reduce_stretch(0, head);
-  in_strands(bytes - head, sizeof(passing), [&](int64_t at, int64_t length) { reduce_stretch(head + at, length); });
+  int64_t done = std::min(bytes, bytes_to_next_line(streamed->data)) >> element_bits << element_bits;
+  reduce_stretch(0, done);
+  if (inputs.size() == 2 && targets.size() == 1) {
+    done += stream_sum(streamed->data + done, inputs[0] + done, inputs[1] + done, bytes - done);
+  }
+  in_strands(bytes - done, sizeof(passing), [&](int64_t at, int64_t length) { reduce_stretch(done + at, length); });
   fence_streams();
 }
 

@@ -66,6 +66,9 @@ class Mover {
   int64_t bytes_read() const { return bytes_read_; }
 
  private:
+  // Returns how many of the bytes it did, which may be none.
+  int64_t stream_sum(std::byte* to, const std::byte* first, const std::byte* second, int64_t bytes);
+
   int64_t bytes_read_ = 0;
   ReduceKernel* kernel_ = nullptr;
   Reduction job_;

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdio>
+#include <cstring>
 #include <functional>
 #include <thread>
 #include <vector>
@@ -77,7 +78,8 @@ double copy_gbps(const std::vector<int>& cores, bool streaming) {
   std::vector<std::byte> to(kCopiedBytes);
   const int64_t share = kCopiedBytes / std::ssize(cores);
   const auto copy = [&](int index) {
-    meshcomm::internal::copy_bytes(&to[index * share], &from[index * share], share, streaming);
+    if (streaming) return meshcomm::internal::stream_bytes(&to[index * share], &from[index * share], share);
+    std::memcpy(&to[index * share], &from[index * share], share);
   };
   return kCopiedBytes / seconds_on(cores, copy) / 1e9;
 }

@@ -251,6 +251,24 @@ TEST_CASE("a streaming copy is exact at every alignment") {
   });
 }
 
+TEST_CASE("a streamed sum has the bits of an ordinary one") {
+  on_each_target([] {
+    for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
+      const Context context(to_string(dtype));
+      constexpr int64_t kBytes = 9 * internal::kStreamedSumBlockBytes;
+      Bytes first = random_bytes(kBytes, 6), second = random_bytes(kBytes, 7);
+      // A sum of two NaNs may keep the bits of either.
+      for (size_t at = 1; at < second.size(); at += 2) second[at] &= 0xbf;
+      Bytes expected = reduce({first, second}, dtype, ReduceOp::sum);
+      expected.resize(kBytes + 64);
+      alignas(64) uint8_t streamed[kBytes + 64] = {};
+      internal::streamed_sum_kernel(dtype)(reinterpret_cast<std::byte*>(streamed), raw(first), raw(second), kBytes);
+      internal::fence_streams();
+      EXPECT(Bytes(std::begin(streamed), std::end(streamed)) == expected);
+    }
+  });
+}
+
 TEST_CASE("strands cover each byte once") {
   with_and_without_strands([] {
     for (int64_t bytes = 0; bytes < 8 * internal::kStrandsFromBytes; bytes += 1 + bytes / 50) {
