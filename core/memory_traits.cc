@@ -16,14 +16,14 @@ bool is_amd_before_zen4() {
 #endif
 }
 
-// Zen 3 gains from strands, and from streaming once half of the cache is full. Zen 5 loses up to half of its speed by
-// either. Processors that were never timed get the plainer of the two ways.
+// Zen 3 gains from both tricks, and from streaming once half of the cache is full. Zen 5 loses by each, up to half of
+// its speed. Processors that were never timed get the plainer way.
 MemoryTraits traits_of_processor() {
   // A core seldom reaches more, whatever the socket reports in all.
   constexpr int64_t kUsualReach = 32 << 20;
   const int64_t reported = sysconf(_SC_LEVEL3_CACHE_SIZE);
   const int64_t reach = reported > 0 ? std::min(reported, kUsualReach) : kUsualReach;
-  return is_amd_before_zen4() ? MemoryTraits{reach / 2, true} : MemoryTraits{reach, false};
+  return is_amd_before_zen4() ? MemoryTraits{reach / 2, true, true} : MemoryTraits{reach, false, false};
 }
 
 }  // namespace

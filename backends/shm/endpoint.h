@@ -82,6 +82,7 @@ class Endpoint {
   void close(PortState state) const;
 
  private:
+  static constexpr int kEagerPolls = 128;
   static constexpr uint32_t kAnyone = ~uint32_t{0};
   static constexpr uint32_t token_of(int member) { return member + 1; }
 
@@ -89,9 +90,17 @@ class Endpoint {
   bool spin_until(Ready& ready) const {
     for (int spins = 0; !ready(); ++spins) {
       if (spins == spins_) return false;
-      hwy::Pause();
+      spins < kEagerPolls ? finish_poll() : hwy::Pause();
     }
     return true;
+  }
+
+  // Polls that overlap are thrown away at a cost when the line changes. A pause keeps them apart too, and spares the
+  // core's other thread, but it lasts a fifth of a small call.
+  static void finish_poll() {
+#ifdef __x86_64__
+    __builtin_ia32_lfence();
+#endif
   }
 
   absl::Status await_in_collective(int peer, absl::FunctionRef<bool()> ready);

@@ -5,6 +5,7 @@
 
 #include "meshcomm/backends/shm/endpoint.h"
 #include "meshcomm/backends/shm/tuning.h"
+#include "meshcomm/core/memory_traits.h"
 #include "meshcomm/core/status_macros.h"
 
 namespace meshcomm::internal::shm {
@@ -44,7 +45,9 @@ class Steps {
 
   // The same for its stamp, once the peers have answered and so are about to return to their callers. Any sooner, and
   // a quick one would take the line back by polling it.
-  void prepare_to_publish(uint64_t step) const { __builtin_prefetch(&own_slot(step).stamp, 1); }
+  void prepare_to_publish(uint64_t step) const {
+    if (memory_traits.gains_from_prefetched_stamps) __builtin_prefetch(&own_slot(step).stamp, 1);
+  }
 
   void publish(uint64_t step) {
     own_slot(step).stamp.store(fingerprint_ + step, std::memory_order_release);
