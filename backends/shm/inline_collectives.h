@@ -17,8 +17,11 @@ class InlineCollectives {
       : endpoint_(endpoint), steps_(steps), mover_(mover), trays_(trays), inputs_(endpoint.size()) {}
 
   bool can_run(const FlatOp& op, int64_t bytes) const {
-    return bytes <= kInlineUpToBytes && bytes * endpoint_.size() <= kOnePhaseUpToBytes && op.in_counts.empty() &&
-           op.out_counts.empty();
+    if (!op.in_counts.empty() || !op.out_counts.empty()) return false;
+    if (bytes <= kInlineUpToBytes) return bytes * endpoint_.size() <= kOnePhaseUpToBytes;
+    // This is the very step that TradedCollectives would take, so a member with gaps may go there alone.
+    return endpoint_.size() == 2 && !has_root(op.kind) && bytes < kMappedFromBytes && !op.in_spacing.has_gaps() &&
+           !op.out_spacing.has_gaps();
   }
 
   absl::Status run(const FlatOp& op, int64_t bytes) {

@@ -261,28 +261,31 @@ struct Gapped {
 };
 
 TEST_CASE("sends and all_to_all step over the gaps between long rows, on either side and in any memory", "[cpu]") {
-  on_ranks(3, [](const World& world) {
+  Job job{GENERATE(2, 3)};
+  job.before_joining = [](int) { internal::memory_traits.usable_cache_bytes = 4 << 20; };
+  on_ranks(job, [](const World& world) {
     const int rank = world.rank().value();
+    const int size = world.size();
     std::mt19937 shared(5), own(rank);
     const auto gapped = [&](const Shape& shape) {
       return Gapped(world, shape, static_cast<int>(own() % 3), own() % 4 > 0);
     };
-    for (int trial = 0; trial < 40; ++trial) {
-      // The first outgrows the cache.
-      const Shape shape = {3 * (trial == 0 ? 140 : 1 + static_cast<int64_t>(shared() % 20)), 3,
-                           trial == 0 ? 515 : 30 + static_cast<int64_t>(shared() % 300)};
-      const int64_t piece = shape[0] * shape[2];
-      const auto values_from = [&](int sender) { return iota(3 * piece, 1'000'000 * sender + trial); };
+    for (int trial = 0; trial < 50; ++trial) {
+      // The first outgrows the cache, and the last ten have pieces of a few KiB.
+      const int64_t planes = trial == 0 ? 140 : trial >= 40 ? 1 : 1 + static_cast<int64_t>(shared() % 20);
+      const Shape shape = {size * planes, 3, trial == 0 ? 515 : 30 + static_cast<int64_t>(shared() % 300)};
+      const int64_t piece = planes * 3 * shape[2];
+      const auto values_from = [&](int sender) { return iota(size * piece, 1'000'000 * sender + trial); };
       const Gapped in = gapped(shape), message = gapped(shape), out = gapped(shape);
       in.fill(values_from(rank));
-      const Op ring[] = {op::Send{in.view, GlobalRank((rank + 1) % 3)},
-                         op::Recv{message.view, GlobalRank((rank + 2) % 3)}};
+      const Op ring[] = {op::Send{in.view, GlobalRank((rank + 1) % size)},
+                         op::Recv{message.view, GlobalRank((rank + size - 1) % size)}};
       EXPECT_OK(VALUE(world.group().start(ring)).wait());
-      message.expect(values_from((rank + 2) % 3));
+      message.expect(values_from((rank + size - 1) % size));
 
       EXPECT_OK(world.group().all_to_all(in.view, out.view));
       Ints expected;
-      for (int sender = 0; sender < 3; ++sender) {
+      for (int sender = 0; sender < size; ++sender) {
         const Ints theirs = values_from(sender);
         expected.insert(expected.end(), theirs.begin() + rank * piece, theirs.begin() + (rank + 1) * piece);
       }
