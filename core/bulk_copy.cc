@@ -76,6 +76,7 @@ void refill_lines(const Refill& refill, int64_t bytes) {
   const int64_t head = std::min(bytes, bytes_to_next_line(to));
   const int64_t kept_head = std::min(bytes, bytes_to_next_line(kept));
   for (int64_t at = 0; at < shared; at += kLine) {
+    __builtin_prefetch(from + at + 4096, 0, 2);  // The processor's own fetching falls behind among so many runs.
     copy_lines<true>(to + head + at, buffer + head + at, kLine);
     copy_lines<false>(buffer + head + at, from + head + at, kLine);
     if (kept != nullptr) copy_lines<true>(kept + kept_head + at, from + kept_head + at, kLine);
