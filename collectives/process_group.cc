@@ -79,36 +79,40 @@ absl::Status ProcessGroup::status() const {
   return channel_ ? channel_->show(channel_->health().status()) : no_group();
 }
 
+// Past so many checks, GCC would take the path that passes them for a rare one, and make it small and slow.
 [[gnu::flatten, gnu::hot]] absl::Status ProcessGroup::broadcast(const Tensor& tensor, Rank root,
-                                                      const CallOptions& options) const {
+                                                                const CallOptions& options) const {
   return run_inlined(channel_, {OpKind::broadcast, &tensor, &tensor, root}, options);
 }
 
 [[gnu::flatten, gnu::hot]] absl::Status ProcessGroup::all_reduce(const Tensor& tensor, ReduceOp reduce,
-                                                       const CallOptions& options) const {
+                                                                 const CallOptions& options) const {
   return run_inlined(channel_, {.kind = OpKind::all_reduce, .in = &tensor, .out = &tensor, .reduce = reduce}, options);
 }
 
 [[gnu::flatten, gnu::hot]] absl::Status ProcessGroup::all_gather(const Tensor& in, const Tensor& out,
-                                                       const CallOptions& options) const {
+                                                                 const CallOptions& options) const {
   return run_inlined(channel_, {OpKind::all_gather, &in, &out}, options);
 }
 
-[[gnu::flatten, gnu::hot]] absl::Status ProcessGroup::reduce_scatter(const Tensor& in, const Tensor& out, ReduceOp reduce,
-                                                           const CallOptions& options) const {
+[[gnu::flatten, gnu::hot]] absl::Status ProcessGroup::reduce_scatter(const Tensor& in, const Tensor& out,
+                                                                     ReduceOp reduce,
+                                                                     const CallOptions& options) const {
   return run_inlined(channel_, {.kind = OpKind::reduce_scatter, .in = &in, .out = &out, .reduce = reduce}, options);
 }
 
 [[gnu::flatten, gnu::hot]] absl::Status ProcessGroup::all_to_all(const Tensor& in, const Tensor& out,
-                                                       const CallOptions& options) const {
+                                                                 const CallOptions& options) const {
   return run_inlined(channel_, {OpKind::all_to_all, &in, &out}, options);
 }
 
-[[gnu::flatten, gnu::hot]] absl::Status ProcessGroup::send(const Tensor& tensor, Rank to, const CallOptions& options) const {
+[[gnu::flatten, gnu::hot]] absl::Status ProcessGroup::send(const Tensor& tensor, Rank to,
+                                                           const CallOptions& options) const {
   return run_inlined(channel_, {OpKind::send, &tensor, nullptr, to}, options);
 }
 
-[[gnu::flatten, gnu::hot]] absl::Status ProcessGroup::recv(const Tensor& tensor, Rank from, const CallOptions& options) const {
+[[gnu::flatten, gnu::hot]] absl::Status ProcessGroup::recv(const Tensor& tensor, Rank from,
+                                                           const CallOptions& options) const {
   return run_inlined(channel_, {OpKind::recv, nullptr, &tensor, from}, options);
 }
 

@@ -12,7 +12,7 @@ namespace meshcomm::internal::shm {
 // Up to here, a writer that has taken back its next stamp's line will usually publish before a peer polls it again.
 inline constexpr int64_t kQuicklyCopiedBytes = 4 * kLine;
 
-// Up to here, any call takes one step. Above, even a short broadcast is cut in two, since its readers are idle until
+// Up to here, even pieces go in one step. Above, a short broadcast is cut in two, since its readers are idle until
 // the first chunk comes.
 inline constexpr int64_t kInlineUpToBytes = 1 << 10;
 
