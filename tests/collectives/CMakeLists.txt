@@ -8,7 +8,8 @@ set_source_files_properties(op_model.cc PROPERTIES COMPILE_OPTIONS -O2 SKIP_PREC
 # For scripts/extras/thread-sanitizer, which writes a faulty steps.h. Its users here take the place of the library's.
 if(CMAKE_CXX_FLAGS MATCHES -fsanitize=thread)
   add_executable(weakened_test EXCLUDE_FROM_ALL lifetime_test.cc ../../backends/shm/mapped_collectives.cc
-                 ../../backends/shm/piped_collectives.cc ../../backends/shm/shm_communicator.cc)
+                 ../../backends/shm/piped_collectives.cc ../../backends/shm/shm_communicator.cc
+                 ../../backends/shm/traded_collectives.cc)
   target_include_directories(weakened_test BEFORE PRIVATE ${PROJECT_BINARY_DIR}/weakened)
   target_link_libraries(weakened_test PRIVATE meshcomm_test_support hwy::hwy)
 endif()
