@@ -75,7 +75,7 @@ class InlineCollectives {
       std::byte* const slot = trades ? trays_.own(0, rank ^ 1) : steps_.own_slot(step).payload(slot_bytes);
       mover_.copy(slot, op.in, kDeals ? rank * bytes : bytes);
       if (kDeals) mover_.copy(slot + rank * bytes, own + bytes, slot_bytes - rank * bytes);
-      steps_.publish(step);
+      steps_.publish(step, trades ? 0 : slot_bytes);
     }
     if (!trades) steps_.prepare_to_write(step + 1, slot_bytes);
     if (is_reduction(kKind)) mover_.prepare_to_reduce(op);

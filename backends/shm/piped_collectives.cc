@@ -20,7 +20,7 @@ absl::Status PipedCollectives::pipeline(const Cut& cut, bool writes, bool reads,
     if (writes && index < cut.steps) {
       MESHCOMM_RETURN_IF_ERROR(steps_.claim(first + index));
       write(index * cut.chunk, steps_.own_slot(first + index).payload(cut.slot_bytes));
-      steps_.publish(first + index);
+      steps_.publish(first + index, cut.slot_bytes);
     }
     if (index < lead) continue;
     if (cut.steps == 1) steps_.prepare_to_write(first + 1, cut.slot_bytes);

@@ -42,7 +42,7 @@ class ShmCommunicator final : public Communicator {
     return peer ? endpoint_.monitor().report_disagreement(GroupRank(*peer), Chain::collectives) : absl::OkStatus();
   }
 
-  Cost cost() const { return {steps_.taken(), mover_.bytes_read()}; }
+  Cost cost() const { return {steps_.taken(), mover_.bytes_read(), steps_.bytes_prefetched()}; }
 
  private:
   [[gnu::noinline]] void give_up(absl::Span<const FlatOp> batch) {

@@ -27,7 +27,8 @@ std::unique_ptr<Communicator> make_communicator(Membership membership, GroupMoni
 // One member's part in all the collectives of a communicator that make_communicator() made.
 struct Cost {
   uint64_t steps;
-  int64_t bytes_read;  // By its copies and reductions.
+  int64_t bytes_read;        // By its copies and reductions.
+  int64_t bytes_prefetched;  // Of its own slots.
 };
 Cost cost_so_far(const Communicator& communicator);
 

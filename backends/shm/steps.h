@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "meshcomm/backends/shm/endpoint.h"
@@ -38,19 +39,27 @@ class Steps {
   Slot& slot(int member, uint64_t step) const { return endpoint_.port(member).slots[step % kSlots]; }
 
   // Takes a slot's lines back from their last readers while there is time, since the next message is often as long.
-  void prepare_to_write(uint64_t step, int64_t bytes) const {
+  // Only lines that this member has written: the others may be on pages that were never touched, where each prefetch
+  // walks the page tables and finds nothing.
+  void prepare_to_write(uint64_t step, int64_t bytes) {
     if (bytes <= kBesideStampBytes || bytes > kSmallestChunkBytes) return;
-    for (int64_t at = 0; at < bytes; at += kLine) __builtin_prefetch(own_slot(step).aligned + at, 1);
+    const int64_t lent = std::min(bytes, slot_uses_[step % kSlots].longest_payload);
+    for (int64_t at = 0; at < lent; at += kLine) __builtin_prefetch(own_slot(step).aligned + at, 1);
+    bytes_prefetched_ += lent;
   }
 
   // The same for its stamp, once the peers have answered and so are about to return to their callers. Any sooner, and
   // a quick one would take the line back by polling it.
   void prepare_to_publish(uint64_t step) const {
-    if (memory_traits.gains_from_prefetched_stamps) __builtin_prefetch(&own_slot(step).stamp, 1);
+    if (memory_traits.gains_from_prefetched_stamps && slot_uses_[step % kSlots].was_stamped)
+      __builtin_prefetch(&own_slot(step).stamp, 1);
   }
 
-  void publish(uint64_t step) {
+  // `payload_bytes` is how much of the slot was filled, if prepare_to_write() is to take that back.
+  void publish(uint64_t step, int64_t payload_bytes = 0) {
     own_slot(step).stamp.store(fingerprint_ + step, std::memory_order_release);
+    SlotUse& use = slot_uses_[step % kSlots];
+    use = {true, std::max(use.longest_payload, payload_bytes)};
     last_call_sent_ = endpoint_.collectives_entered();
     endpoint_.wake_peers();
   }
@@ -105,11 +114,17 @@ class Steps {
   }
 
   uint64_t taken() const { return next_; }
+  int64_t bytes_prefetched() const { return bytes_prefetched_; }
 
   // How many collectives this member had entered when it last published.
   uint64_t last_call_sent() const { return last_call_sent_; }
 
  private:
+  struct SlotUse {
+    bool was_stamped = false;
+    int64_t longest_payload = 0;
+  };
+
   template <class T>
   absl::Status write(uint64_t step, const T& mine) {
     MESHCOMM_RETURN_IF_ERROR(claim(step));
@@ -139,6 +154,8 @@ class Steps {
   uint64_t fingerprint_ = 0;
   uint64_t next_ = 0, call_start_ = 0, claimable_below_ = kSlots, last_call_sent_ = 0;
   std::vector<uint64_t> consumed_by_;  // At least this much, for each peer.
+  std::array<SlotUse, kSlots> slot_uses_;
+  int64_t bytes_prefetched_ = 0;
 };
 
 }  // namespace meshcomm::internal::shm

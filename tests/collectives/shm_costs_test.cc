@@ -24,8 +24,8 @@ class PlainMonitor final : public GroupMonitor {
   }
 };
 
-// The busiest member's cost of one call with root 0. `piece` is FlatOp::count, in bytes.
-Cost cost_of(OpKind kind, int members, int64_t piece, bool in_arenas, Dims counts = {}) {
+// Each member's cost of `calls` calls with root 0. `piece` is FlatOp::count, in bytes.
+std::vector<Cost> costs_of(int calls, OpKind kind, int members, int64_t piece, bool in_arenas, Dims counts = {}) {
   const bool splits = kind == OpKind::scatter || kind == OpKind::reduce_scatter || kind == OpKind::all_to_all;
   const bool joins = kind == OpKind::gather || kind == OpKind::all_gather || kind == OpKind::all_to_all;
   const int64_t in_bytes = piece * (splits ? members : 1);
@@ -52,7 +52,7 @@ Cost cost_of(OpKind kind, int members, int64_t piece, bool in_arenas, Dims count
                     .fingerprint = uint64_t{1} << 32};
     const auto communicator =
         make_communicator({GroupRank(rank), segment, std::make_shared<Arena>(arenas[rank]), arenas, true}, monitor);
-    results[rank] = communicator->run({&op, 1}, {absl::Seconds(100)});
+    for (int call = 0; call < calls; ++call) results[rank].Update(communicator->run({&op, 1}, {absl::Seconds(100)}));
     costs[rank] = cost_so_far(*communicator);
   };
   {
@@ -61,6 +61,12 @@ Cost cost_of(OpKind kind, int members, int64_t piece, bool in_arenas, Dims count
     for (int rank = 0; rank < members; ++rank) threads.emplace_back(take_part, rank);
   }
   for (const absl::Status& result : results) EXPECT_OK(result);
+  return costs;
+}
+
+// The busiest member's, for one call.
+Cost cost_of(OpKind kind, int members, int64_t piece, bool in_arenas, Dims counts = {}) {
+  const std::vector<Cost> costs = costs_of(1, kind, members, piece, in_arenas, counts);
   return *std::max_element(costs.begin(), costs.end(), [](Cost a, Cost b) { return a.bytes_read < b.bytes_read; });
 }
 
@@ -95,6 +101,22 @@ TEST_CASE("a collective with nothing to move still takes a step") {
     INFO(name_of(kind) << " on " << n);
     CHECK(cost_of(kind, n, 0, false).steps >= 1);
     CHECK(cost_of(kind, n, 0, false, zeros).steps >= 1);
+  }
+}
+
+// A prefetch from a page that was never touched takes as long as a whole small call.
+TEST_CASE("a member prefetches only the slots that it has written") {
+  const int n = GENERATE(2, 5);
+  const int64_t piece = GENERATE(256, 1536);  // Inline, and pipelined.
+  constexpr int kCalls = 3 * kSlots, kCallsBeforeAUsedSlot = kCalls - kSlots + 1;
+  for (const OpKind kind : {OpKind::scatter, OpKind::gather, OpKind::reduce}) {
+    const std::vector<Cost> costs = costs_of(kCalls, kind, n, piece, false);
+    const bool root_writes = kind == OpKind::scatter;
+    const int64_t payload = root_writes ? (n - 1) * piece : piece;
+    for (int rank = 0; rank < n; ++rank) {
+      INFO(name_of(kind) << " of " << piece << " on rank " << rank << " of " << n);
+      CHECK(costs[rank].bytes_prefetched == ((rank == 0) == root_writes ? kCallsBeforeAUsedSlot * payload : 0));
+    }
   }
 }
 
