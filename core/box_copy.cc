@@ -62,7 +62,8 @@ void copy_axes(std::byte* to, const std::byte* from, int64_t run_bytes, absl::Sp
   }
 }
 
-constexpr int64_t kShortestStreamedRun = 1 << 10;
+// Into a target with gaps, a shorter run than the second has too few whole lines.
+constexpr int64_t kShortestStreamedRun = 1 << 10, kShortestStreamedRow = 256;
 
 // Only whole cache lines stream well, so short runs are first put together in the nearest cache.
 void stream_packed(std::byte* to, const std::byte* from, int64_t run_bytes, Axis rows) {
@@ -70,20 +71,23 @@ void stream_packed(std::byte* to, const std::byte* from, int64_t run_bytes, Axis
   const int64_t rows_at_once = std::ssize(together) / run_bytes;
   for (int64_t row = 0; row < rows.length; row += rows_at_once) {
     const Axis some{std::min(rows_at_once, rows.length - row), run_bytes, rows.from_stride};
-    copy_axes(together, from + row * rows.from_stride, run_bytes, {&some, 1});
+    copy_short_rows(together, from + row * rows.from_stride, run_bytes, some, rows.length - row - some.length);
     stream_unfenced(to + row * run_bytes, together, some.length * run_bytes);
   }
 }
 
 bool streams_well(const BoxCopy& copy) {
   if (copy.run_bytes >= kShortestStreamedRun) return true;
-  return copy.run_bytes >= kShortestRowBytes && !copy.axes.empty() && copy.axes[0].to_stride == copy.run_bytes &&
-         copy.axes[0].length * copy.run_bytes >= kShortestStreamedRun;
+  if (copy.axes.empty() || copy.axes[0].length * copy.run_bytes < kShortestStreamedRun) return false;
+  return copy.run_bytes >= (copy.axes[0].to_stride == copy.run_bytes ? kShortestRowBytes : kShortestStreamedRow);
 }
 
 void stream_axes(std::byte* to, const std::byte* from, int64_t run_bytes, absl::Span<const Axis> axes) {
   if (axes.empty()) return stream_unfenced(to, from, run_bytes);
-  if (axes.size() == 1 && run_bytes < kShortestStreamedRun) return stream_packed(to, from, run_bytes, axes[0]);
+  if (axes.size() == 1 && run_bytes < kShortestStreamedRun) {
+    const bool packs = axes[0].to_stride == run_bytes;
+    return packs ? stream_packed(to, from, run_bytes, axes[0]) : stream_short_rows(to, from, run_bytes, axes[0]);
+  }
   const Axis outer = axes.back();
   for (int64_t index = 0; index < outer.length; ++index) {
     stream_axes(to + index * outer.to_stride, from + index * outer.from_stride, run_bytes, axes.first(axes.size() - 1));

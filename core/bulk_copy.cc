@@ -87,11 +87,15 @@ void refill_lines(const Refill& refill, int64_t bytes) {
   if (kept != nullptr) stream_ends(kept, from, bytes);
 }
 
-void short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis rows) {
+// The processor's own prefetcher does not follow rows at an odd stride.
+HWY_INLINE int64_t rows_to_prefetch(int64_t row_bytes) { return 1 + 2048 / row_bytes; }
+
+void short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis rows, int64_t rows_to_come) {
   const hn::CappedTag<uint8_t, kShortestRowBytes / 2> d;
   const auto vector = static_cast<int64_t>(hn::Lanes(d));
-  // The processor's own prefetcher does not follow rows at an odd stride.
-  const int64_t ahead = (1 + 2048 / row_bytes) * rows.from_stride;
+  int64_t ahead = rows_to_prefetch(row_bytes) * rows.from_stride;
+  // Past the last row may be pages that were never touched, where a prefetch takes longer than copying a row.
+  const int64_t prefetching_rows = rows.length + rows_to_come - rows_to_prefetch(row_bytes);
   const auto copy_two = [&](int64_t at) HWY_ATTR {
     __builtin_prefetch(from + at + ahead + 2 * vector - 1);
     const auto* const source = reinterpret_cast<const uint8_t*>(from + at);
@@ -101,13 +105,28 @@ void short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const C
     hn::StoreU(second, d, reinterpret_cast<uint8_t*>(to + at + vector));
   };
   for (int64_t row = 0; row < rows.length; ++row, to += rows.to_stride, from += rows.from_stride) {
-    // The ends overlap the middle, whose stores are aligned.
+    if (row >= prefetching_rows) ahead = 0;
     __builtin_prefetch(from + ahead);
+    // The ends overlap the middle, whose stores are aligned.
     copy_two(0);
     const int64_t last = row_bytes - 2 * vector;
     int64_t at = 2 * vector - static_cast<int64_t>(reinterpret_cast<uintptr_t>(to) % vector);
     for (; at < last; at += 2 * vector) copy_two(at);
     copy_two(last);
+  }
+}
+
+void stream_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis rows) {
+  const int64_t ahead = rows_to_prefetch(row_bytes);
+  for (int64_t row = 0; row < rows.length; ++row, to += rows.to_stride, from += rows.from_stride) {
+    if (row + ahead < rows.length) {
+      for (int64_t at = 0; at < row_bytes; at += kLine) __builtin_prefetch(from + ahead * rows.from_stride + at);
+      // A line that the row fills only in part gets ordinary stores, which would wait for it.
+      std::byte* const start = to + ahead * rows.to_stride;
+      if (bytes_to_next_line(start) != 0) __builtin_prefetch(start, 1);
+      if (bytes_to_next_line(start + row_bytes) != 0) __builtin_prefetch(start + row_bytes - 1, 1);
+    }
+    copy_by_lines<true>(to, from, row_bytes);
   }
 }
 
@@ -154,8 +173,13 @@ void stream_and_refill(const Refill& refill, int64_t bytes) {
 
 void fence_streams() { hwy::FlushStream(); }
 
-void copy_short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis& rows) {
-  MESHCOMM_DISPATCH(short_rows)(to, from, row_bytes, rows);
+void copy_short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis& rows,
+                     int64_t rows_to_come) {
+  MESHCOMM_DISPATCH(short_rows)(to, from, row_bytes, rows, rows_to_come);
+}
+
+void stream_short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis& rows) {
+  MESHCOMM_DISPATCH(stream_rows)(to, from, row_bytes, rows);
 }
 
 }  // namespace meshcomm::internal

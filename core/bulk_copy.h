@@ -49,7 +49,11 @@ struct CopyAxis {
 
 // Between these lengths, a loop of vectors beats a call of memcpy for each row.
 inline constexpr int64_t kShortestRowBytes = 64, kLongestShortRowBytes = 1024;
-void copy_short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis& rows);
+// The source may go on for `rows_to_come` more, which a later call will want.
+void copy_short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis& rows,
+                     int64_t rows_to_come = 0);
+// Streams the whole lines of each row, unfenced.
+void stream_short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis& rows);
 
 // A memcpy that outgrows the core's own cache may change to a slower loop, so a longer copy goes in stretches.
 inline constexpr int64_t kMemcpyStretchBytes = 128 << 10;

@@ -2,6 +2,8 @@
 #include <set>
 #include <unordered_set>
 
+#include "absl/cleanup/cleanup.h"
+#include "meshcomm/core/memory_traits.h"
 #include "meshcomm/core/overlap.h"
 #include "tests/support/catch.h"
 #include "tests/support/tensors.h"
@@ -93,6 +95,30 @@ TEST_CASE("a view of short rows that outgrows the cache is packed exactly") {
     wrong += packed[at] != (row + row / 32'999 + 1) * 35 + at % 33 + 1;
   }
   CHECK(wrong == 0);
+}
+
+TEST_CASE("rows that are copied past the cache arrive exactly, and leave the gaps between them alone") {
+  const absl::Cleanup restore = [found = internal::memory_traits] { internal::memory_traits = found; };
+  internal::memory_traits.usable_cache_bytes = 0;
+  std::mt19937 random(1);
+  const auto draw = [&](int64_t least, int64_t most) { return std::uniform_int_distribution(least, most)(random); };
+  for (int trial = 0; trial < 300; ++trial) {
+    const int64_t rows = draw(1, 40), row = trial % 4 == 0 ? 64 * draw(1, 17) : draw(50, 1100);
+    const int64_t to_stride = row + draw(0, 1) * draw(1, 130), from_stride = row + draw(0, 1) * draw(1, 130);
+    const int64_t start = draw(0, 63);
+    INFO(rows << " rows of " << row << ", from a stride of " << from_stride << " to one of " << to_stride);
+    std::vector<uint8_t> source(rows * from_stride), target(start + rows * to_stride + 64, 0xff);
+    std::generate(source.begin(), source.end(), [&] { return random() % 0xff; });
+    std::vector<uint8_t> expected = target;
+    for (int64_t at = 0; at < rows; ++at)
+      std::copy_n(&source[at * from_stride], row, &expected[start + at * to_stride]);
+
+    const auto view = [&](uint8_t* data, int64_t stride) {
+      return VALUE(Tensor::view(data, {rows, row}, DType::uint8, Device::cpu(), {stride, 1}));
+    };
+    EXPECT_OK(view(&target[start], to_stride).copy_from(view(source.data(), from_stride)));
+    EXPECT(target == expected);
+  }
 }
 
 TEST_CASE("a view keeps its owner alive") {
