@@ -19,15 +19,18 @@ class Distance {
  public:
   // Measuring costs up to a microsecond, so in a run of messages that take only a few, most skip it.
   static constexpr bool is_due(uint64_t message, int64_t bytes) { return message % 32 < 2 || bytes >= 4 * kSlotBytes; }
+  static constexpr int kCallsForEachSample = 64;  // In passing.
 
   void lay_trail(Trail& own);
   // After the peer has laid `theirs`.
   void measure(const Trail& theirs);
+  // Does both in turn, for a series of calls in which the members need not meet. Each member calls it in every one.
+  void measure_in_passing(Trail& own, const Trail& theirs);
 
   bool is_far() const { return far_; }
 
  private:
-  uint64_t random_ = 0;
+  uint64_t random_ = 0, calls_passed_ = 0;
   bool far_ = false, last_was_far_ = false;
 };
 

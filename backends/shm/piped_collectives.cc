@@ -13,7 +13,8 @@ PipedCollectives::Cut PipedCollectives::cut(int64_t bytes, int chunks_in_slot, i
 // Calls write(at, slot) and read(at, step) for the chunk at each offset. A member that does both stays a step ahead
 // with its writing, so that its peers' chunks are usually there when it turns to them.
 template <class Write, class Read>
-absl::Status PipedCollectives::pipeline(const Cut& cut, bool writes, bool reads, Write write, Read read) {
+absl::Status PipedCollectives::pipeline(const Collective& call, const Cut& cut, bool writes, bool reads, Write write,
+                                        Read read) {
   const uint64_t first = steps_.reserve(cut.steps);
   const int64_t lead = writes && cut.steps > 1 ? 1 : 0;
   for (int64_t index = 0; index < cut.steps + lead; ++index) {
@@ -23,7 +24,7 @@ absl::Status PipedCollectives::pipeline(const Cut& cut, bool writes, bool reads,
       steps_.publish(first + index, cut.slot_bytes);
     }
     if (index < lead) continue;
-    if (cut.steps == 1) steps_.prepare_to_write(first + 1, cut.slot_bytes);
+    if (cut.steps == 1 && !call.far) steps_.prepare_to_write(first + 1, cut.slot_bytes);
     if (reads) MESHCOMM_RETURN_IF_ERROR(read((index - lead) * cut.chunk, first + index - lead));
     steps_.consume_below(first + index - lead + 1);
   }
@@ -48,12 +49,10 @@ absl::Status PipedCollectives::run(const Collective& call) {
 }
 
 absl::Status PipedCollectives::broadcast(const Collective& call) {
-  const int64_t half = round_up(ceil_div(call.own_bytes, 2), kLine);
-  const bool halved = call.own_bytes > kInlineUpToBytes && call.own_bytes <= kSmallestChunkBytes;
-  const Cut whole = halved ? Cut{half, 2, half} : cut(call.own_bytes, 1);
+  const Cut whole = cut(call.own_bytes, 1);
   const bool is_root = call.root == endpoint_.rank();
   return pipeline(
-      whole, is_root, !is_root,
+      call, whole, is_root, !is_root,
       [&](int64_t at, std::byte* slot) {
         mover_.relay({slot}, {call.op->in + at}, chunk_at(at, whole.chunk, call.own_bytes), call.far);
       },
@@ -78,7 +77,7 @@ absl::Status PipedCollectives::gather(const Collective& call) {
     if (bytes > 0) mover_.copy(op.out + call.out.offset(member) + at, chunk, bytes, call.streaming);
   };
   return pipeline(
-      whole, to_all || rank != call.root, to_all || rank == call.root,
+      call, whole, to_all || rank != call.root, to_all || rank == call.root,
       [&](int64_t at, std::byte* slot) {
         const int64_t bytes = chunk_at(at, whole.chunk, call.own_bytes);
         if (bytes == 0) return;
@@ -102,7 +101,7 @@ absl::Status PipedCollectives::scatter(const Collective& call) {
   const int rank = endpoint_.rank();
   const Cut each = cut(call.largest, endpoint_.size() - 1);
   return pipeline(
-      each, rank == call.root, true,
+      call, each, rank == call.root, true,
       [&](int64_t at, std::byte* slot) {
         for (int distance = 1; distance < endpoint_.size(); ++distance) {
           const int peer = endpoint_.after(distance);
@@ -130,7 +129,7 @@ absl::Status PipedCollectives::reduce(const Collective& call) {
   const bool to_all = op.kind == OpKind::all_reduce;
   const bool is_root = endpoint_.rank() == call.root;
   return pipeline(
-      whole, to_all || !is_root, to_all || is_root,
+      call, whole, to_all || !is_root, to_all || is_root,
       [&](int64_t at, std::byte* slot) {
         mover_.copy(slot, op.in + at, chunk_at(at, whole.chunk, call.own_bytes), call.far);
       },

@@ -25,7 +25,7 @@ class PipedCollectives {
   static Cut cut(int64_t bytes, int chunks_in_slot, int chunks = kUsualChunks);
 
   template <class Write, class Read>
-  absl::Status pipeline(const Cut& cut, bool writes, bool reads, Write write, Read read);
+  absl::Status pipeline(const Collective& call, const Cut& cut, bool writes, bool reads, Write write, Read read);
 
   absl::Status broadcast(const Collective& call);
   absl::Status gather(const Collective& call);

@@ -81,7 +81,7 @@ class ShmCommunicator final : public Communicator {
 
     const bool counts_are_private = op.kind == OpKind::all_to_all && !op.in_counts.empty();
     if (counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers_and_counts(call_));
-    if (call_.largest < kMappedFromBytes) return run_unmapped();
+    if (call_.largest < kMappedFromBytes) return run_short();
 
     call_.streaming = outgrows_cache(footprint(op.kind));
     // What a core reads from this one's cache must be taken back line by line before it is written again. From a far
@@ -96,11 +96,22 @@ class ShmCommunicator final : public Communicator {
     const bool is_mapped = mapped_.can_run(call_);
     if (only_pulls || !is_mapped) {
       ++calls_minding_distance_;
-      if (measures) distance_.measure(endpoint_.port(endpoint_.after(endpoint_.size() / 2)).trail);
+      if (measures) distance_.measure(trail_across());
     }
     call_.far = distance_.is_far();
     return is_mapped ? mapped_.run(call_) : run_unmapped();
   }
+
+  absl::Status run_short() {
+    if (traded_.can_run(call_)) return traded_.run(call_);
+    if (call_.largest > kInlineUpToBytes) {
+      short_calls_distance_.measure_in_passing(endpoint_.own_port().trail, trail_across());
+      call_.far = short_calls_distance_.is_far();
+    }
+    return piped_.run(call_);
+  }
+
+  const Trail& trail_across() const { return endpoint_.port(endpoint_.after(endpoint_.size() / 2)).trail; }
 
   absl::Status run_unmapped() { return traded_.can_run(call_) ? traded_.run(call_) : piped_.run(call_); }
 
@@ -135,6 +146,7 @@ class ShmCommunicator final : public Communicator {
   PointToPoint point_to_point_{endpoint_};
   Collective call_;
   Distance distance_;
+  Distance short_calls_distance_;  // Apart, since a trail that is followed late may have left its cache.
   uint64_t calls_minding_distance_ = 0;
 };
 

@@ -88,6 +88,24 @@ TEST_CASE("every operation is right when it outgrows the cache", "[cpu]") {
   });
 }
 
+TEST_CASE("short rooted calls are right before and after a rank finds its readers far", "[cpu][one host]") {
+  Job job{GENERATE(2, 3)};
+  job.before_joining = [](int rank) { shm::far_nanoseconds = rank == 2 ? INFINITY : 0; };
+  on_ranks(job, [](const World& world) {
+    constexpr OpKind kKinds[] = {OpKind::broadcast, OpKind::gather, OpKind::scatter, OpKind::reduce};
+    std::mt19937_64 random(world.size());
+    std::uniform_int_distribution<int64_t> bytes(shm::kInlineUpToBytes + 1, shm::kMappedFromBytes - 1);
+    for (int call = 0; call < 3 * shm::Distance::kCallsForEachSample; ++call) {
+      check_trial(world, world.group(),
+                  {.kind = kKinds[random() % std::size(kKinds)],
+                   .rows = bytes(random),
+                   .dtype = DType::uint8,
+                   .uneven = random() % 4 == 0,
+                   .seed = random()});
+    }
+  });
+}
+
 TEST_CASE("every operation is right when ranks differ in their caches and in how far they find each other", "[cpu]") {
   Job job{GENERATE(2, 3)};
   const int far_rank = GENERATE(-1, 0, 1);

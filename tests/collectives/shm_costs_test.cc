@@ -1,6 +1,10 @@
 // Holds the shared-memory algorithms to the costs in docs/performance.md, at more members than there are cores to time.
+#include <cmath>
 #include <thread>
+#include <utility>
 
+#include "absl/cleanup/cleanup.h"
+#include "meshcomm/backends/shm/distance.h"
 #include "meshcomm/backends/shm/segment.h"
 #include "meshcomm/backends/shm/shm_communicator.h"
 #include "meshcomm/core/shape_math.h"
@@ -118,6 +122,21 @@ TEST_CASE("a member prefetches only the slots that it has written") {
       CHECK(costs[rank].bytes_prefetched == ((rank == 0) == root_writes ? kCallsBeforeAUsedSlot * payload : 0));
     }
   }
+}
+
+TEST_CASE("short calls find how far their readers are, at no cost in steps") {
+  const int n = GENERATE(2, 5);
+  const bool far = GENERATE(false, true);
+  const absl::Cleanup restore = [found = std::exchange(far_nanoseconds, far ? 0 : INFINITY)] {
+    far_nanoseconds = found;
+  };
+  constexpr int64_t kPiece = 4 << 10;
+  constexpr int kCalls = 3 * Distance::kCallsForEachSample;
+  const std::vector<Cost> costs = costs_of(kCalls, OpKind::broadcast, n, kPiece, false);
+  for (const Cost& cost : costs) CHECK(cost.steps == kCalls);
+  // A root that streams does not prefetch. It takes two samples to convince it.
+  const int near_calls = far ? Distance::kCallsForEachSample + kSlots + 1 : kCalls;
+  CHECK(costs[0].bytes_prefetched == (near_calls - kSlots + 1) * kPiece);
 }
 
 TEST_CASE("on arena tensors a collective is two steps, and the root does no more than its share") {
