@@ -95,8 +95,6 @@ class InlineCollectives {
         mover_.copy(op.out + (kFromRoot ? 0 : sender * bytes), piece, bytes);
       }
     }
-    if ((kFromRoot ? rank != root : senders > 0) && slot_bytes <= kQuicklyCopiedBytes)
-      steps_.prepare_to_publish(step + 1);
     if (is_reduction(kKind) && senders > 0) mover_.reduce_few(inputs_, {&op.out, 1}, op.count);
     if (trades) trays_.note_traded(0);
     steps_.consume_below(step + 1);

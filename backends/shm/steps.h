@@ -48,13 +48,6 @@ class Steps {
     bytes_prefetched_ += lent;
   }
 
-  // The same for its stamp, once the peers have answered and so are about to return to their callers. Any sooner, and
-  // a quick one would take the line back by polling it.
-  void prepare_to_publish(uint64_t step) const {
-    if (memory_traits.gains_from_prefetched_stamps && slot_uses_[step % kSlots].was_stamped)
-      __builtin_prefetch(&own_slot(step).stamp, 1);
-  }
-
   // `payload_bytes` is how much of the slot was filled, if prepare_to_write() is to take that back.
   void publish(uint64_t step, int64_t payload_bytes = 0) {
     own_slot(step).stamp.store(fingerprint_ + step, std::memory_order_release);
@@ -62,6 +55,7 @@ class Steps {
     use = {true, std::max(use.longest_payload, payload_bytes)};
     last_call_sent_ = endpoint_.collectives_entered();
     endpoint_.wake_peers();
+    prepare_to_publish(step + kSlots / 2);
   }
 
   absl::Status await(int peer, uint64_t step) {
@@ -92,7 +86,6 @@ class Steps {
     const uint64_t step = reserve(1);
     MESHCOMM_RETURN_IF_ERROR(write(step, mine));
     MESHCOMM_RETURN_IF_ERROR(await_all(step));
-    prepare_to_publish(step + 1);
     for (int member = 0; member < endpoint_.size(); ++member) {
       if (member != endpoint_.rank()) read(member, *reinterpret_cast<const T*>(slot(member, step).payload(sizeof(T))));
     }
@@ -124,6 +117,12 @@ class Steps {
     bool was_stamped = false;
     int64_t longest_payload = 0;
   };
+
+  // Takes a stamp's line back from its last readers. They would fetch it again if it were the next that they poll.
+  void prepare_to_publish(uint64_t step) const {
+    if (memory_traits.gains_from_prefetched_stamps && slot_uses_[step % kSlots].was_stamped)
+      __builtin_prefetch(&own_slot(step).stamp, 1);
+  }
 
   template <class T>
   absl::Status write(uint64_t step, const T& mine) {

@@ -9,9 +9,6 @@
 
 namespace meshcomm::internal::shm {
 
-// Up to here, a writer that has taken back its next stamp's line will usually publish before a peer polls it again.
-inline constexpr int64_t kQuicklyCopiedBytes = 4 * kLine;
-
 // Up to here, a piece is too short to gain from a streaming store to its slot, however far its reader is.
 inline constexpr int64_t kInlineUpToBytes = 1 << 10;
 

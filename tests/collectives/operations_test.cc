@@ -19,9 +19,8 @@ TEST_CASE("every operation is right on both sides of each path's threshold", "[c
     const int64_t beside_stamp = shm::kBesideStampBytes;
     uint64_t seed = 0;
     for (const int64_t threshold :
-         {beside_stamp, beside_stamp / std::max(world.size() - 1, 1), shm::kQuicklyCopiedBytes, shm::kEnvelopeBytes,
-          shm::kInlineUpToBytes, shm::kSmallestChunkBytes, shm::kMappedFromBytes,
-          shm::kOnePhaseUpToBytes / world.size()}) {
+         {beside_stamp, beside_stamp / std::max(world.size() - 1, 1), shm::kEnvelopeBytes, shm::kInlineUpToBytes,
+          shm::kSmallestChunkBytes, shm::kMappedFromBytes, shm::kOnePhaseUpToBytes / world.size()}) {
       for (const int64_t bytes : {threshold - 1, threshold, threshold + 1}) {
         for (const OpKind kind : kDataOps) {
           for (const Memory memory : {Memory::plain, Memory::world}) {
