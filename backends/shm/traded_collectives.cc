@@ -64,10 +64,10 @@ absl::Status TradedCollectives::trade(int64_t bytes, Fill fill, Take take) {
 }
 
 // Whether the tray that brings `peer`'s chunk at `at` is refilled while it is emptied, with the next chunk that it will
-// carry. The peer cannot tell. It pays when both chunks are in memory, on a processor that has no use for strands.
+// carry. The peer cannot tell. It pays when both chunks are in memory.
 bool TradedCollectives::refills(const Collective& call, int peer, int64_t at) const {
   const FlatOp& op = *call.op;
-  if (!call.streaming || at < 0 || is_reduction(op.kind) || memory_traits.gains_from_strands) return false;
+  if (!call.streaming || at < 0 || is_reduction(op.kind)) return false;
   const int64_t sent = op.kind == OpKind::all_gather ? call.own_bytes : call.in.bytes(peer);
   return at + trays_.bytes() <= call.out.bytes(peer) && at + turn_bytes() + trays_.bytes() <= sent &&
          !op.in_spacing.has_gaps() && !op.out_spacing.has_gaps();

@@ -51,7 +51,8 @@ TEST_CASE("operations of any number of chunks follow each other on the trays", "
   // Those that stream refill their trays early.
   const int streaming_ranks = GENERATE(0, 1, 4);
   job.before_joining = [streaming_ranks](int rank) {
-    if (rank < streaming_ranks) internal::memory_traits = {.usable_cache_bytes = 0, .gains_from_strands = false};
+    if (rank < streaming_ranks)
+      internal::memory_traits = {.usable_cache_bytes = 0, .gains_from_strands = rank % 2 == 1};
   };
   on_ranks(job, [](const World& world) {
     constexpr OpKind kKinds[] = {OpKind::all_to_all, OpKind::reduce_scatter, OpKind::all_gather, OpKind::all_reduce,
