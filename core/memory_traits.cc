@@ -16,8 +16,8 @@ bool is_amd_before_zen4() {
 #endif
 }
 
-// Zen 3 gains from both tricks, and from streaming once half of the cache is full. Zen 5 loses by each, up to half of
-// its speed. Processors that were never timed get the plainer way.
+// Older Zens gain from strands, from prefetching stamps, and from streaming once half of the cache is full. Such tricks
+// cost Zen 5 up to half of its speed. Processors that were never timed get the plainer way.
 MemoryTraits traits_of_processor() {
   // A core seldom reaches more, whatever the socket reports in all.
   constexpr int64_t kUsualReach = 32 << 20;

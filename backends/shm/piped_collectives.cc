@@ -11,7 +11,8 @@ PipedCollectives::Cut PipedCollectives::cut(int64_t bytes, int chunks_in_slot, i
 }
 
 // Calls write(at, slot) and read(at, step) for the chunk at each offset. A member that does both stays a step ahead
-// with its writing, so that its peers' chunks are usually there when it turns to them.
+// with its writing, so that its peers' chunks are usually there when it turns to them. write() returns how much of
+// the slot it filled from the start.
 template <class Write, class Read>
 absl::Status PipedCollectives::pipeline(const Collective& call, const Cut& cut, bool writes, bool reads, Write write,
                                         Read read) {
@@ -20,8 +21,8 @@ absl::Status PipedCollectives::pipeline(const Collective& call, const Cut& cut, 
   for (int64_t index = 0; index < cut.steps + lead; ++index) {
     if (writes && index < cut.steps) {
       MESHCOMM_RETURN_IF_ERROR(steps_.claim(first + index));
-      write(index * cut.chunk, steps_.own_slot(first + index).payload(cut.slot_bytes));
-      steps_.publish(first + index, cut.slot_bytes);
+      const int64_t filled = write(index * cut.chunk, steps_.own_slot(first + index).payload(cut.slot_bytes));
+      steps_.publish(first + index, filled);
     }
     if (index < lead) continue;
     if (cut.steps == 1 && !call.far) steps_.prepare_to_write(first + 1, cut.slot_bytes);
@@ -54,7 +55,9 @@ absl::Status PipedCollectives::broadcast(const Collective& call) {
   return pipeline(
       call, whole, is_root, !is_root,
       [&](int64_t at, std::byte* slot) {
-        mover_.relay({slot}, {call.op->in + at}, chunk_at(at, whole.chunk, call.own_bytes), call.far);
+        const int64_t bytes = chunk_at(at, whole.chunk, call.own_bytes);
+        mover_.relay({slot}, {call.op->in + at}, bytes, call.far);
+        return bytes;
       },
       [&](int64_t at, uint64_t step) {
         MESHCOMM_RETURN_IF_ERROR(steps_.await(call.root, step));
@@ -80,10 +83,13 @@ absl::Status PipedCollectives::gather(const Collective& call) {
       call, whole, to_all || rank != call.root, to_all || rank == call.root,
       [&](int64_t at, std::byte* slot) {
         const int64_t bytes = chunk_at(at, whole.chunk, call.own_bytes);
-        if (bytes == 0) return;
-        if (!keeps_early) return mover_.copy(slot, op.in + at, bytes, call.far);
-        const CopyTarget targets[] = {{slot, call.far}, {op.out + call.out.offset(rank) + at, true}};
-        mover_.copy_to_each(targets, op.in + at, bytes);
+        if (bytes == 0) return bytes;
+        if (keeps_early) {
+          mover_.copy_to_each({{slot, call.far}, {op.out + call.out.offset(rank) + at, true}}, op.in + at, bytes);
+        } else {
+          mover_.copy(slot, op.in + at, bytes, call.far);
+        }
+        return bytes;
       },
       [&](int64_t at, uint64_t step) {
         if (at < call.own_bytes && !keeps_early) keep(rank, at, op.in + at);
@@ -103,13 +109,16 @@ absl::Status PipedCollectives::scatter(const Collective& call) {
   return pipeline(
       call, each, rank == call.root, true,
       [&](int64_t at, std::byte* slot) {
+        bool has_holes = false;
         for (int distance = 1; distance < endpoint_.size(); ++distance) {
           const int peer = endpoint_.after(distance);
           const int64_t bytes = chunk_at(at, each.chunk, call.in.bytes(peer));
+          has_holes |= bytes < each.chunk;
           if (bytes > 0)
             mover_.relay({slot + each.chunk * place_of(peer, rank)}, {op.in + call.in.offset(peer) + at}, bytes,
                          call.far);
         }
+        return has_holes ? 0 : each.slot_bytes;
       },
       [&](int64_t at, uint64_t step) {
         if (rank != call.root) MESHCOMM_RETURN_IF_ERROR(steps_.await(call.root, step));
@@ -131,7 +140,9 @@ absl::Status PipedCollectives::reduce(const Collective& call) {
   return pipeline(
       call, whole, to_all || !is_root, to_all || is_root,
       [&](int64_t at, std::byte* slot) {
-        mover_.copy(slot, op.in + at, chunk_at(at, whole.chunk, call.own_bytes), call.far);
+        const int64_t bytes = chunk_at(at, whole.chunk, call.own_bytes);
+        mover_.copy(slot, op.in + at, bytes, call.far);
+        return bytes;
       },
       [&](int64_t at, uint64_t step) {
         MESHCOMM_RETURN_IF_ERROR(steps_.await_all(step));

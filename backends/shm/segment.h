@@ -65,6 +65,7 @@ struct Port {
   std::atomic<uint64_t> fingerprints[kRememberedCalls];
 
   Trail trail;
+  Trail short_calls_trail;  // Apart, since it must lie unread for several calls.
   Slot slots[kSlots];
   alignas(kApart) std::byte trays[kTrays][kSlotBytes];       // Each is divided among the peers. See Trays.
   alignas(kApart) std::byte send_slots[kSlots][kSlotBytes];  // Lent to one send at a time.

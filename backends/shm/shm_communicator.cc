@@ -96,7 +96,7 @@ class ShmCommunicator final : public Communicator {
     const bool is_mapped = mapped_.can_run(call_);
     if (only_pulls || !is_mapped) {
       ++calls_minding_distance_;
-      if (measures) distance_.measure(trail_across());
+      if (measures) distance_.measure(port_across().trail);
     }
     call_.far = distance_.is_far();
     return is_mapped ? mapped_.run(call_) : run_unmapped();
@@ -105,13 +105,13 @@ class ShmCommunicator final : public Communicator {
   absl::Status run_short() {
     if (traded_.can_run(call_)) return traded_.run(call_);
     if (call_.largest > kInlineUpToBytes) {
-      short_calls_distance_.measure_in_passing(endpoint_.own_port().trail, trail_across());
+      short_calls_distance_.measure_in_passing(endpoint_.own_port().short_calls_trail, port_across().short_calls_trail);
       call_.far = short_calls_distance_.is_far();
     }
     return piped_.run(call_);
   }
 
-  const Trail& trail_across() const { return endpoint_.port(endpoint_.after(endpoint_.size() / 2)).trail; }
+  const Port& port_across() const { return endpoint_.port(endpoint_.after(endpoint_.size() / 2)); }
 
   absl::Status run_unmapped() { return traded_.can_run(call_) ? traded_.run(call_) : piped_.run(call_); }
 

@@ -9,7 +9,7 @@
 
 namespace meshcomm::internal::shm {
 
-// Up to here, a piece is too short to gain from a streaming store to its slot, however far its reader is.
+// Up to here, even pieces go inline. A longer one may gain from being streamed to a far reader.
 inline constexpr int64_t kInlineUpToBytes = 1 << 10;
 
 // From here on, copying once pays for the two extra steps that show the buffers and hand them back.

@@ -51,6 +51,7 @@ TEST_CASE("operations of any number of chunks follow each other on the trays", "
   // Those that stream refill their trays early.
   const int streaming_ranks = GENERATE(0, 1, 4);
   job.before_joining = [streaming_ranks](int rank) {
+    shm::far_nanoseconds = rank == 1 ? -1 : INFINITY;
     if (rank < streaming_ranks)
       internal::memory_traits = {.usable_cache_bytes = 0, .gains_from_strands = rank % 2 == 1};
   };
@@ -88,14 +89,15 @@ TEST_CASE("every operation is right when it outgrows the cache", "[cpu]") {
   });
 }
 
-TEST_CASE("short rooted calls are right before and after a rank finds its readers far", "[cpu][one host]") {
+TEST_CASE("short pipelined calls are right before and after a rank finds its readers far", "[cpu][one host]") {
   Job job{GENERATE(2, 3)};
-  job.before_joining = [](int rank) { shm::far_nanoseconds = rank == 2 ? INFINITY : 0; };
+  job.before_joining = [](int rank) { shm::far_nanoseconds = rank == 2 ? INFINITY : -1; };
   on_ranks(job, [](const World& world) {
-    constexpr OpKind kKinds[] = {OpKind::broadcast, OpKind::gather, OpKind::scatter, OpKind::reduce};
+    constexpr OpKind kKinds[] = {OpKind::broadcast, OpKind::gather,     OpKind::scatter,
+                                 OpKind::reduce,    OpKind::all_gather, OpKind::all_reduce};
     std::mt19937_64 random(world.size());
     std::uniform_int_distribution<int64_t> bytes(shm::kInlineUpToBytes + 1, shm::kMappedFromBytes - 1);
-    for (int call = 0; call < 3 * shm::Distance::kCallsForEachSample; ++call) {
+    for (int call = 0; call < 4 * shm::Distance::kCallsForEachSample; ++call) {
       check_trial(world, world.group(),
                   {.kind = kKinds[random() % std::size(kKinds)],
                    .rows = bytes(random),

@@ -28,7 +28,7 @@ class PlainMonitor final : public GroupMonitor {
   }
 };
 
-// Each member's cost of `calls` calls with root 0. `piece` is FlatOp::count, in bytes.
+// Each member's cost of `calls` calls with root 0. `piece` is FlatOp::count in bytes, or the most of `counts`.
 std::vector<Cost> costs_of(int calls, OpKind kind, int members, int64_t piece, bool in_arenas, Dims counts = {}) {
   const bool splits = kind == OpKind::scatter || kind == OpKind::reduce_scatter || kind == OpKind::all_to_all;
   const bool joins = kind == OpKind::gather || kind == OpKind::all_gather || kind == OpKind::all_to_all;
@@ -50,7 +50,7 @@ std::vector<Cost> costs_of(int calls, OpKind kind, int members, int64_t piece, b
     const FlatOp op{.kind = kind,
                     .in = in,
                     .out = kind == OpKind::broadcast ? in : in + in_bytes,
-                    .count = piece,
+                    .count = counts.empty() ? piece : counts[rank],
                     .in_counts = splits ? counts : Dims(),
                     .out_counts = joins ? counts : Dims(),
                     .fingerprint = uint64_t{1} << 32};
@@ -124,10 +124,17 @@ TEST_CASE("a member prefetches only the slots that it has written") {
   }
 }
 
+TEST_CASE("a member prefetches no more of a slot than its own uneven piece") {
+  const std::vector<Cost> costs = costs_of(kSlots, OpKind::gather, 3, 8000, false, {8000, 0, 640});
+  CHECK(costs[1].bytes_prefetched == 0);
+  CHECK(costs[2].bytes_prefetched == 640);
+  CHECK(costs_of(kSlots, OpKind::scatter, 3, 4000, false, {4000, 0, 4000})[0].bytes_prefetched == 0);
+}
+
 TEST_CASE("short calls find how far their readers are, at no cost in steps") {
   const int n = GENERATE(2, 5);
   const bool far = GENERATE(false, true);
-  const absl::Cleanup restore = [found = std::exchange(far_nanoseconds, far ? 0 : INFINITY)] {
+  const absl::Cleanup restore = [found = std::exchange(far_nanoseconds, far ? -1 : INFINITY)] {
     far_nanoseconds = found;
   };
   constexpr int64_t kPiece = 4 << 10;

@@ -103,18 +103,23 @@ TEST_CASE("rows that are copied past the cache arrive exactly, and leave the gap
   std::mt19937 random(1);
   const auto draw = [&](int64_t least, int64_t most) { return std::uniform_int_distribution(least, most)(random); };
   for (int trial = 0; trial < 300; ++trial) {
-    const int64_t rows = draw(1, 40), row = trial % 4 == 0 ? 64 * draw(1, 17) : draw(50, 1100);
+    const int64_t planes = draw(1, 3), rows = draw(1, 40), row = trial % 4 == 0 ? 64 * draw(1, 17) : draw(50, 1100);
     const int64_t to_stride = row + draw(0, 1) * draw(1, 130), from_stride = row + draw(0, 1) * draw(1, 130);
     const int64_t start = draw(0, 63);
-    INFO(rows << " rows of " << row << ", from a stride of " << from_stride << " to one of " << to_stride);
-    std::vector<uint8_t> source(rows * from_stride), target(start + rows * to_stride + 64, 0xff);
+    INFO(planes << " planes of " << rows << " rows of " << row << ", from a stride of " << from_stride << " to one of "
+                << to_stride);
+    // A row is left out after each plane.
+    const int64_t all_rows = planes * (rows + 1);
+    std::vector<uint8_t> source(all_rows * from_stride), target(start + all_rows * to_stride, 0xff);
     std::generate(source.begin(), source.end(), [&] { return random() % 0xff; });
     std::vector<uint8_t> expected = target;
-    for (int64_t at = 0; at < rows; ++at)
-      std::copy_n(&source[at * from_stride], row, &expected[start + at * to_stride]);
+    for (int64_t at = 0; at < all_rows; ++at) {
+      if (at % (rows + 1) < rows) std::copy_n(&source[at * from_stride], row, &expected[start + at * to_stride]);
+    }
 
     const auto view = [&](uint8_t* data, int64_t stride) {
-      return VALUE(Tensor::view(data, {rows, row}, DType::uint8, Device::cpu(), {stride, 1}));
+      return VALUE(
+          Tensor::view(data, {planes, rows, row}, DType::uint8, Device::cpu(), {(rows + 1) * stride, stride, 1}));
     };
     EXPECT_OK(view(&target[start], to_stride).copy_from(view(source.data(), from_stride)));
     EXPECT(target == expected);
