@@ -1,8 +1,7 @@
 #include "meshcomm/core/memory_traits.h"
 
-#include <unistd.h>
-
 #include <algorithm>
+#include <fstream>
 
 namespace meshcomm::internal {
 namespace {
@@ -19,14 +18,19 @@ bool is_amd_before_zen4() {
 // Older Zens gain from strands, from prefetching stamps, and from streaming once half of the cache is full. Such tricks
 // cost Zen 5 up to half of its speed. Processors that were never timed get the plainer way.
 MemoryTraits traits_of_processor() {
-  // A core seldom reaches more, whatever the socket reports in all.
-  constexpr int64_t kUsualReach = 32 << 20;
-  const int64_t reported = sysconf(_SC_LEVEL3_CACHE_SIZE);
-  const int64_t reach = reported > 0 ? std::min(reported, kUsualReach) : kUsualReach;
+  // Not sysconf(), which on AMD adds up the caches of the whole socket.
+  const int64_t reach = cache_reach("/sys/devices/system/cpu/cpu0/cache/index3/size");
   return is_amd_before_zen4() ? MemoryTraits{reach / 2, true, true} : MemoryTraits{reach, false, false};
 }
 
 }  // namespace
+
+int64_t cache_reach(const char* size_file) {
+  constexpr int64_t kUsualReachKib = 32 << 10;
+  int64_t kib = 0;
+  std::ifstream(size_file) >> kib;
+  return (kib > 0 ? std::min(kib, kUsualReachKib) : kUsualReachKib) << 10;
+}
 
 MemoryTraits memory_traits = traits_of_processor();
 

@@ -13,6 +13,9 @@ struct MemoryTraits {
 
 extern MemoryTraits memory_traits;
 
+// The bytes of a shared cache that one core can count on, from the kernel's file that gives its size, as in "8192K".
+int64_t cache_reach(const char* size_file);
+
 // Whether work that reads and writes `bytes` in all would only flush the last-level cache by writing through it.
 inline bool outgrows_cache(int64_t bytes) { return bytes > memory_traits.usable_cache_bytes; }
 
