@@ -47,15 +47,28 @@ HWY_INLINE void copy_by_lines(std::byte* to, const std::byte* from, int64_t byte
 void stream(std::byte* to, const std::byte* from, int64_t bytes) { copy_by_lines<true>(to, from, bytes); }
 void store(std::byte* to, const std::byte* from, int64_t bytes) { copy_by_lines<false>(to, from, bytes); }
 
-// Each target's lines start at an offset of its own, so what one loop can stream to all of them is a line short.
+// Each target's lines start at an offset of its own, so what one loop can copy to all of them is a line short.
 HWY_INLINE int64_t shared_lines_of(int64_t bytes) { return std::max<int64_t>(bytes / kLine - 1, 0) * kLine; }
 
 // What such a loop leaves out.
-void stream_ends(std::byte* to, const std::byte* from, int64_t bytes) {
+template <bool kStreaming>
+void copy_ends(std::byte* to, const std::byte* from, int64_t bytes) {
   const int64_t head = std::min(bytes, bytes_to_next_line(to));
   const int64_t tail = head + shared_lines_of(bytes);
   copy_bytes(to, from, head);
-  stream(to + tail, from + tail, bytes - tail);
+  copy_by_lines<kStreaming>(to + tail, from + tail, bytes - tail);
+}
+
+// Two targets are runs enough to keep the processor fetching, so they need no strands.
+void store_to_both(std::byte* first, std::byte* second, const std::byte* from, int64_t bytes) {
+  if (first == from || second == from) return store(first == from ? second : first, from, bytes);
+  const int64_t first_head = bytes_to_next_line(first), second_head = bytes_to_next_line(second);
+  for (int64_t at = 0; at < shared_lines_of(bytes); at += kLine) {
+    copy_lines<false>(first + first_head + at, from + first_head + at, kLine);
+    copy_lines<false>(second + second_head + at, from + second_head + at, kLine);
+  }
+  copy_ends<false>(first, from, bytes);
+  copy_ends<false>(second, from, bytes);
 }
 
 void stream_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
@@ -66,7 +79,7 @@ void stream_to_each(absl::Span<const CopyTarget> targets, const std::byte* from,
     }
   });
   for (const CopyTarget target : targets) {
-    if (target.data != from) stream_ends(target.data, from, bytes);
+    if (target.data != from) copy_ends<true>(target.data, from, bytes);
   }
 }
 
@@ -81,10 +94,10 @@ void refill_lines(const Refill& refill, int64_t bytes) {
     copy_lines<false>(buffer + head + at, from + head + at, kLine);
     if (kept != nullptr) copy_lines<true>(kept + kept_head + at, from + kept_head + at, kLine);
   }
-  stream_ends(to, buffer, bytes);
+  copy_ends<true>(to, buffer, bytes);
   copy_bytes(buffer, from, head);
   copy_bytes(buffer + head + shared, from + head + shared, bytes - head - shared);
-  if (kept != nullptr) stream_ends(kept, from, bytes);
+  if (kept != nullptr) copy_ends<true>(kept, from, bytes);
 }
 
 // The processor's own prefetcher does not follow rows at an odd stride.
@@ -152,6 +165,8 @@ void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, i
   const auto streams = std::count_if(targets.begin(), targets.end(), std::mem_fn(&CopyTarget::streaming));
   if (streams == std::ssize(targets)) {
     MESHCOMM_DISPATCH(stream_to_each)(targets, from, bytes);
+  } else if (streams == 0 && targets.size() == 2 && goes_in_strands(bytes)) {
+    MESHCOMM_DISPATCH(store_to_both)(targets[0].data, targets[1].data, from, bytes);
   } else {
     // Streams take short turns, so that fetching the source overlaps with all of them. Only a long memcpy is quick.
     const int64_t stretch = streams > 0 ? 4 << 10 : 64 << 10;

@@ -103,15 +103,15 @@ void MappedCollectives::work(const Collective& call) {
       aim_at_all(call.out.offset(rank));
       return mover_.copy_to_each(targets_, op.in, call.own_bytes);
     case OpKind::gather:
-      return mover_.copy(out_of(call.root, op) + call.out.offset(rank), op.in, call.own_bytes, call.streaming);
+      return mover_.relay({out_of(call.root, op) + call.out.offset(rank)}, {op.in}, call.own_bytes, call.streaming);
     case OpKind::scatter:
-      return mover_.copy(op.out, in_of(call.root, op) + call.in.offset(rank), call.own_bytes, call.streaming);
+      return mover_.relay({op.out}, {in_of(call.root, op) + call.in.offset(rank)}, call.own_bytes, call.streaming);
     case OpKind::all_to_all:
       for (int distance = 0; distance < size; ++distance) {
         const int member = endpoint_.after(distance);
         // An uneven call has shown the piece itself.
         const int piece = op.out_counts.empty() ? rank : 0;
-        mover_.copy(call.out.place(endpoint_.address(member, shown_[member].out), shown_[member].out_spacing, piece),
+        mover_.relay(call.out.place(endpoint_.address(member, shown_[member].out), shown_[member].out_spacing, piece),
                     call.in.place(op.in, op.in_spacing, member), call.in.bytes(member), call.streaming);
       }
       return;

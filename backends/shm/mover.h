@@ -19,20 +19,17 @@ class Mover {
     copy_bytes(to, from, bytes, streaming);
   }
 
-  void copy(SpacedBytes<std::byte> to, SpacedBytes<const std::byte> from, int64_t bytes, bool streaming) {
-    if (!to.spacing.has_gaps() && !from.spacing.has_gaps())
-      return copy(to.start + to.at, from.start + from.at, bytes, streaming);
-    bytes_read_ += bytes;
-    copy_spaced(to, from, bytes, streaming);
-  }
-
-  // A copy into or out of a slot or a tray, whose lines another core has.
+  // A copy that may be long, and whose lines are seldom in this core's own cache.
   void relay(SpacedBytes<std::byte> to, SpacedBytes<const std::byte> from, int64_t bytes, bool streaming) {
-    if (streaming || !goes_in_strands(bytes) || to.spacing.has_gaps() || from.spacing.has_gaps())
-      return copy(to, from, bytes, streaming);
-    if (to.start + to.at == from.start + from.at) return;
+    if (to.spacing.has_gaps() || from.spacing.has_gaps()) {
+      bytes_read_ += bytes;
+      return copy_spaced(to, from, bytes, streaming);
+    }
+    std::byte* const target = to.start + to.at;
+    const std::byte* const source = from.start + from.at;
+    if (streaming || !goes_in_strands(bytes) || target == source) return copy(target, source, bytes, streaming);
     bytes_read_ += bytes;
-    copy_in_strands(to.start + to.at, from.start + from.at, bytes);
+    copy_in_strands(target, source, bytes);
   }
 
   void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {

@@ -104,7 +104,7 @@ class ShmCommunicator final : public Communicator {
 
   absl::Status run_short() {
     if (traded_.can_run(call_)) return traded_.run(call_);
-    if (call_.largest > kInlineUpToBytes) {
+    if (call_.largest >= kStreamedFarFromBytes) {
       short_calls_distance_.measure_in_passing(endpoint_.own_port().short_calls_trail, port_across().short_calls_trail);
       call_.far = short_calls_distance_.is_far();
     }

@@ -98,7 +98,7 @@ absl::Status TradedCollectives::all_to_all(const Collective& call) {
         const auto place = [&](int member) { return call.out.place(op.out, op.out_spacing, member, at); };
         const auto bytes = [&](int member) { return chunk_at(at, trays_.bytes(), call.out.bytes(member)); };
         if (bytes(rank) > 0)
-          mover_.copy(place(rank), call.in.place(op.in, op.in_spacing, rank, at), bytes(rank), call.streaming);
+          mover_.relay(place(rank), call.in.place(op.in, op.in_spacing, rank, at), bytes(rank), call.streaming);
         for (int distance = 1; distance < endpoint_.size(); ++distance) {
           const int peer = endpoint_.after(distance);
           MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step));
@@ -135,17 +135,18 @@ absl::Status TradedCollectives::all_gather_in_pair(const Collective& call) {
   const int peer = endpoint_.after(1);
   const auto place = [&](int member, int64_t at) { return op.out + call.out.offset(member) + at; };
   const auto bytes = [&](int member, int64_t at) { return chunk_at(at, trays_.bytes(), call.out.bytes(member)); };
+  // Then the writes of the own piece overlap with fetching it. Otherwise they fill the wait for the peer.
+  const bool keeps_early = call.streaming || goes_in_strands(call.own_bytes);
   return trade(
       call.largest,
       [&](int64_t at, int tray) {
         if (at >= call.own_bytes || refills(call, peer, at - turn_bytes())) return;
-        if (!call.streaming) return mover_.relay({trays_.own(tray, peer)}, {op.in + at}, bytes(rank, at), false);
-        // The writes of the own piece overlap with fetching it.
-        mover_.copy_to_each({{trays_.own(tray, peer), bypasses_caches(call)}, {place(rank, at), true}}, op.in + at,
+        if (!keeps_early) return mover_.copy(trays_.own(tray, peer), op.in + at, bytes(rank, at));
+        mover_.copy_to_each({{trays_.own(tray, peer), bypasses_caches(call)}, {place(rank, at), call.streaming}}, op.in + at,
                             bytes(rank, at));
       },
       [&](int64_t at, int tray, uint64_t step) {
-        if (at < call.own_bytes && !call.streaming) mover_.copy(place(rank, at), op.in + at, bytes(rank, at));
+        if (at < call.own_bytes && !keeps_early) mover_.copy(place(rank, at), op.in + at, bytes(rank, at));
         MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step));
         if (refills(call, peer, at)) {
           const int64_t next = at + turn_bytes();

@@ -9,8 +9,11 @@
 
 namespace meshcomm::internal::shm {
 
-// Up to here, even pieces go inline. A longer one may gain from being streamed to a far reader.
+// Up to here, even pieces go inline.
 inline constexpr int64_t kInlineUpToBytes = 1 << 10;
+
+// From here on, streaming a piece to a far reader saves more than its fence costs.
+inline constexpr int64_t kStreamedFarFromBytes = 3 << 10;
 
 // From here on, copying once pays for the two extra steps that show the buffers and hand them back.
 inline constexpr int64_t kMappedFromBytes = 8 << 10;

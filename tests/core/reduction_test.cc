@@ -326,6 +326,15 @@ TEST_CASE("copies in strands, through a buffer and to several targets are exact,
           expect_copied(second, 64 - offset);
           EXPECT(source == original);
         }
+        for (const int in_place : {-1, 0, 1}) {
+          Bytes first(kRoom), second(kRoom);
+          internal::copy_to_each({{in_place == 0 ? raw(source) + 3 : raw(first) + offset, false},
+                                  {in_place == 1 ? raw(source) + 3 : raw(second) + 64 - offset, false}},
+                                 raw(source) + 3, length);
+          if (in_place != 0) expect_copied(first, offset);
+          if (in_place != 1) expect_copied(second, 64 - offset);
+          EXPECT(source == original);
+        }
       }
     }
   });
