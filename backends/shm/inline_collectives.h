@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "meshcomm/backends/flat_op.h"
@@ -50,6 +51,12 @@ class InlineCollectives {
  private:
   [[gnu::noinline]] absl::Status barrier() { return steps_.barrier(); }
 
+  // A kernel that converts its elements takes so many instructions a line that it would fetch them almost one by one.
+  static void prefetch_input(const std::byte* piece, int64_t bytes) {
+    if (bytes <= kLine) return;
+    for (int64_t at = 0; at < std::min(bytes, kPrefetchedInputBytes); at += kLine) __builtin_prefetch(piece + at);
+  }
+
   template <OpKind kKind>
   absl::Status run(const FlatOp& op, int64_t bytes) {
     return endpoint_.size() == 2 ? run<kKind, 2>(op, bytes) : run<kKind, 0>(op, bytes);
@@ -88,6 +95,7 @@ class InlineCollectives {
         piece = steps_.slot(sender, step).payload(slot_bytes) + (kDeals ? place_of(rank, sender) * bytes : 0);
         if (trades) piece = trays_.theirs(0, sender);
         MESHCOMM_RETURN_IF_ERROR(steps_.await(sender, step));
+        if (is_reduction(kKind)) prefetch_input(piece, bytes);
       }
       if constexpr (is_reduction(kKind)) {
         inputs_[sender] = piece;

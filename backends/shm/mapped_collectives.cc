@@ -112,7 +112,7 @@ void MappedCollectives::work(const Collective& call) {
         // An uneven call has shown the piece itself.
         const int piece = op.out_counts.empty() ? rank : 0;
         mover_.relay(call.out.place(endpoint_.address(member, shown_[member].out), shown_[member].out_spacing, piece),
-                    call.in.place(op.in, op.in_spacing, member), call.in.bytes(member), call.streaming);
+                     call.in.place(op.in, op.in_spacing, member), call.in.bytes(member), call.streaming);
       }
       return;
     case OpKind::all_reduce:

@@ -142,8 +142,8 @@ absl::Status TradedCollectives::all_gather_in_pair(const Collective& call) {
       [&](int64_t at, int tray) {
         if (at >= call.own_bytes || refills(call, peer, at - turn_bytes())) return;
         if (!keeps_early) return mover_.copy(trays_.own(tray, peer), op.in + at, bytes(rank, at));
-        mover_.copy_to_each({{trays_.own(tray, peer), bypasses_caches(call)}, {place(rank, at), call.streaming}}, op.in + at,
-                            bytes(rank, at));
+        mover_.copy_to_each({{trays_.own(tray, peer), bypasses_caches(call)}, {place(rank, at), call.streaming}},
+                            op.in + at, bytes(rank, at));
       },
       [&](int64_t at, int tray, uint64_t step) {
         if (at < call.own_bytes && !keeps_early) mover_.copy(place(rank, at), op.in + at, bytes(rank, at));

@@ -12,6 +12,9 @@ namespace meshcomm::internal::shm {
 // Up to here, even pieces go inline.
 inline constexpr int64_t kInlineUpToBytes = 1 << 10;
 
+// Past this much of another member's input, the processor's own fetching has got going.
+inline constexpr int64_t kPrefetchedInputBytes = 2 << 10;
+
 // From here on, streaming a piece to a far reader saves more than its fence costs.
 inline constexpr int64_t kStreamedFarFromBytes = 3 << 10;
 
