@@ -27,7 +27,7 @@ class Mover {
     }
     std::byte* const target = to.start + to.at;
     const std::byte* const source = from.start + from.at;
-    if (streaming || !goes_in_strands(bytes) || target == source) return copy(target, source, bytes, streaming);
+    if (streaming || !beats_memcpy(bytes) || target == source) return copy(target, source, bytes, streaming);
     bytes_read_ += bytes;
     copy_in_strands(target, source, bytes);
   }
@@ -63,6 +63,11 @@ class Mover {
   int64_t bytes_read() const { return bytes_read_; }
 
  private:
+  // From 2 KiB, glibc's memcpy is a string instruction, which the processors that gain from strands are slow to start.
+  static bool beats_memcpy(int64_t bytes) {
+    return goes_in_strands(bytes) || (memory_traits.gains_from_strands && bytes > 2 << 10 && bytes < 8 << 10);
+  }
+
   // Returns how many of the bytes it did, which may be none.
   int64_t stream_sum(std::byte* to, const std::byte* first, const std::byte* second, int64_t bytes);
 
