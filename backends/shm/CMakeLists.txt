@@ -4,12 +4,12 @@ meshcomm_sources(SOURCES
   endpoint.cc
   mapped_collectives.cc
   mover.cc
-    numa.cc
+  numa.cc
   piped_collectives.cc
   point_to_point.cc
   shared_memory.cc
   shm_communicator.cc
-    traded_collectives.cc)
+  traded_collectives.cc)
 # Without it, x86 compilers turn a prefetch for writing into one for reading.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   set(prefetching mapped_collectives.cc piped_collectives.cc shm_communicator.cc

@@ -5,6 +5,7 @@
 
 #include "meshcomm/backends/flat_op.h"
 #include "meshcomm/backends/shm/mover.h"
+#include "meshcomm/backends/shm/poll_delay.h"
 #include "meshcomm/backends/shm/steps.h"
 #include "meshcomm/backends/shm/trays.h"
 
@@ -14,8 +15,8 @@ namespace meshcomm::internal::shm {
 // a member that only writes waits for nobody. The code is compiled once for each kind, so it has few branches.
 class InlineCollectives {
  public:
-  InlineCollectives(Endpoint& endpoint, Steps& steps, Mover& mover, Trays& trays)
-      : endpoint_(endpoint), steps_(steps), mover_(mover), trays_(trays), inputs_(endpoint.size()) {}
+  InlineCollectives(Endpoint& endpoint, Steps& steps, Mover& mover, Trays& trays, PollDelay& delay)
+      : endpoint_(endpoint), steps_(steps), mover_(mover), trays_(trays), delay_(delay), inputs_(endpoint.size()) {}
 
   bool can_run(const FlatOp& op, int64_t bytes) const {
     if (!op.in_counts.empty() || !op.out_counts.empty()) return false;
@@ -75,6 +76,7 @@ class InlineCollectives {
     const int64_t slot_bytes = kDeals ? bytes * (size - 1) : bytes;
     const std::byte* const own = kDeals && op.in != nullptr ? op.in + rank * bytes : op.in;
     const bool trades = kSize == 2 && !has_root(kKind) && slot_bytes > kBesideStampBytes;
+    const bool may_delay = kSize == 2 && bytes <= kInlineUpToBytes;
     const uint64_t step = steps_.reserve(1);
 
     if (kFromRoot ? rank == root : !kToRoot || rank != root) {
@@ -94,6 +96,7 @@ class InlineCollectives {
       if (kFromRoot ? sender != rank : distance > 0) {
         piece = steps_.slot(sender, step).payload(slot_bytes) + (kDeals ? place_of(rank, sender) * bytes : 0);
         if (trades) piece = trays_.theirs(0, sender);
+        if (may_delay) delay_.before_polling();
         MESHCOMM_RETURN_IF_ERROR(steps_.await(sender, step));
         if (is_reduction(kKind)) prefetch_input(piece, bytes);
       }
@@ -106,6 +109,7 @@ class InlineCollectives {
     if (is_reduction(kKind) && senders > 0) mover_.reduce_few(inputs_, {&op.out, 1}, op.count);
     if (trades) trays_.note_traded(0);
     steps_.consume_below(step + 1);
+    if (may_delay) delay_.note_call();
     return absl::OkStatus();
   }
 
@@ -113,6 +117,7 @@ class InlineCollectives {
   Steps& steps_;
   Mover& mover_;
   Trays& trays_;
+  PollDelay& delay_;
   std::vector<const std::byte*> inputs_;
 };
 

@@ -42,7 +42,7 @@ class ShmCommunicator final : public Communicator {
     return peer ? endpoint_.monitor().report_disagreement(GroupRank(*peer), Chain::collectives) : absl::OkStatus();
   }
 
-  Cost cost() const { return {steps_.taken(), mover_.bytes_read(), steps_.bytes_prefetched()}; }
+  Cost cost() const { return {steps_.taken(), mover_.bytes_read(), steps_.bytes_prefetched(), poll_delay_.delays()}; }
 
  private:
   [[gnu::noinline]] void give_up(absl::Span<const FlatOp> batch) {
@@ -139,14 +139,15 @@ class ShmCommunicator final : public Communicator {
   Steps steps_{endpoint_};
   Mover mover_{endpoint_.size()};
   Trays trays_{endpoint_};
-  InlineCollectives inline_{endpoint_, steps_, mover_, trays_};
+  Distance distance_;
+  Distance short_calls_distance_;  // Apart, since a trail that is followed late may have left its cache.
+  PollDelay poll_delay_{endpoint_, steps_, short_calls_distance_};
+  InlineCollectives inline_{endpoint_, steps_, mover_, trays_, poll_delay_};
   PipedCollectives piped_{endpoint_, steps_, mover_};
   TradedCollectives traded_{endpoint_, steps_, mover_, trays_};
   MappedCollectives mapped_{endpoint_, steps_, mover_};
   PointToPoint point_to_point_{endpoint_};
   Collective call_;
-  Distance distance_;
-  Distance short_calls_distance_;  // Apart, since a trail that is followed late may have left its cache.
   uint64_t calls_minding_distance_ = 0;
 };
 

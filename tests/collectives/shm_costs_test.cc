@@ -5,6 +5,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "meshcomm/backends/shm/distance.h"
+#include "meshcomm/backends/shm/poll_delay.h"
 #include "meshcomm/backends/shm/segment.h"
 #include "meshcomm/backends/shm/shm_communicator.h"
 #include "meshcomm/core/shape_math.h"
@@ -144,6 +145,25 @@ TEST_CASE("short calls find how far their readers are, at no cost in steps") {
   // A root that streams does not prefetch. It takes two samples to convince it.
   const int near_calls = far ? Distance::kCallsForEachSample + kSlots + 1 : kCalls;
   CHECK(costs[0].bytes_prefetched == (near_calls - kSlots + 1) * kPiece);
+}
+
+TEST_CASE("only a pair on far cores delays its polls, and only while it keeps in step") {
+  const bool far = GENERATE(false, true);
+  const bool gains = GENERATE(false, true);
+  const absl::Cleanup restore = [found = std::exchange(far_nanoseconds, far ? -1 : INFINITY), traits = memory_traits] {
+    far_nanoseconds = found;
+    memory_traits = traits;
+  };
+  memory_traits.gains_from_prefetched_stamps = gains;
+  constexpr int kCalls = 2 * PollDelay::kCallsThatCountAsOne * Distance::kCallsForEachSample;
+  // It takes two samples to convince a member.
+  constexpr int kNearCalls = PollDelay::kCallsThatCountAsOne * (Distance::kCallsForEachSample + kSlots + 2);
+  for (const Cost& cost : costs_of(kCalls, OpKind::all_reduce, 2, 8, false)) {
+    CHECK(cost.steps == kCalls);
+    CHECK(cost.polls_delayed == (far && gains ? kCalls - kNearCalls : 0));
+  }
+  CHECK(costs_of(kCalls, OpKind::broadcast, 2, 8, false)[1].polls_delayed == 0);
+  CHECK(costs_of(kCalls, OpKind::all_reduce, 3, 8, false)[1].polls_delayed == 0);
 }
 
 TEST_CASE("on arena tensors a collective is two steps, and the root does no more than its share") {
