@@ -26,7 +26,7 @@ MemoryTraits traits_of_processor() {
 }  // namespace
 
 int64_t cache_reach(const char* size_file) {
-  constexpr int64_t kUsualReachKib = 32 << 10;
+  constexpr int64_t kUsualReachKib = 32 << 10;  // A core seldom reaches more, however large the cache is in all.
   int64_t kib = 0;
   std::ifstream(size_file) >> kib;
   return (kib > 0 ? std::min(kib, kUsualReachKib) : kUsualReachKib) << 10;

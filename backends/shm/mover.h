@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "meshcomm/backends/flat_op.h"
+#include "meshcomm/backends/shm/tuning.h"
 #include "meshcomm/core/bulk_copy.h"
 #include "meshcomm/core/reduction.h"
 #include "meshcomm/core/strands.h"
@@ -63,9 +64,9 @@ class Mover {
   int64_t bytes_read() const { return bytes_read_; }
 
  private:
-  // From 2 KiB, glibc's memcpy is a string instruction, which the processors that gain from strands are slow to start.
   static bool beats_memcpy(int64_t bytes) {
-    return goes_in_strands(bytes) || (memory_traits.gains_from_strands && bytes > 2 << 10 && bytes < 8 << 10);
+    return goes_in_strands(bytes) ||
+           (memory_traits.gains_from_strands && bytes > kLoopedPastBytes && bytes < kLoopedBelowBytes);
   }
 
   // Returns how many of the bytes it did, which may be none.

@@ -8,10 +8,11 @@
 
 namespace meshcomm::internal::shm {
 
-// Holds back the first poll in a pair's smallest calls, when the two are on far cores and in step.
+// Holds back the first poll in a pair's smallest calls, when the two are on far cores.
 //
 // A writer takes its stamp's line back early, so that the stamp makes one trip. A poll that comes just before the store
-// takes the line away again, and then it makes three.
+// takes the line away again, and then it makes three. A member that comes late waits for nothing, but its own stamp
+// is on the way meanwhile.
 class PollDelay {
  public:
   PollDelay(const Endpoint& endpoint, const Steps& steps, Distance& distance)

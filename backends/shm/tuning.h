@@ -15,6 +15,9 @@ inline constexpr int64_t kInlineUpToBytes = 1 << 10;
 // Past this much of another member's input, the processor's own fetching has got going.
 inline constexpr int64_t kPrefetchedInputBytes = 2 << 10;
 
+// Between these, a loop of vectors beats memcpy on Zen 3, which is slow to start a longer copy but then catches up.
+inline constexpr int64_t kLoopedPastBytes = 2 << 10, kLoopedBelowBytes = 8 << 10;
+
 // From here on, streaming a piece to a far reader saves more than its fence costs.
 inline constexpr int64_t kStreamedFarFromBytes = 3 << 10;
 

@@ -147,7 +147,7 @@ TEST_CASE("short calls find how far their readers are, at no cost in steps") {
   CHECK(costs[0].bytes_prefetched == (near_calls - kSlots + 1) * kPiece);
 }
 
-TEST_CASE("only a pair on far cores delays its polls, and only while it keeps in step") {
+TEST_CASE("only a pair on far cores delays its polls, and not a member that only reads") {
   const bool far = GENERATE(false, true);
   const bool gains = GENERATE(false, true);
   const absl::Cleanup restore = [found = std::exchange(far_nanoseconds, far ? -1 : INFINITY), traits = memory_traits] {
