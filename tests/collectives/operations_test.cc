@@ -96,8 +96,8 @@ TEST_CASE("short pipelined calls are right before and after a rank finds its rea
     constexpr OpKind kKinds[] = {OpKind::broadcast, OpKind::gather,     OpKind::scatter,
                                  OpKind::reduce,    OpKind::all_gather, OpKind::all_reduce};
     std::mt19937_64 random(world.size());
-    std::uniform_int_distribution<int64_t> bytes(shm::kStreamedFarFromBytes, shm::kMappedFromBytes - 1);
-    for (int call = 0; call < 4 * shm::Distance::kCallsForEachSample; ++call) {
+    std::uniform_int_distribution<int64_t> bytes(shm::kInlineUpToBytes + 1, shm::kMappedFromBytes - 1);
+    for (int call = 0; call < 6 * shm::Distance::kCallsForEachSample; ++call) {
       check_trial(world, world.group(),
                   {.kind = kKinds[random() % std::size(kKinds)],
                    .rows = bytes(random),
