@@ -20,7 +20,7 @@ class PollDelay {
 
   // Both members call it in the same calls.
   void note_call() {
-    if (++calls_ % kCallsThatCountAsOne != 0) return;
+    if (!memory_traits.gains_from_prefetched_stamps || ++calls_ % kCallsThatCountAsOne != 0) return;
     distance_.measure_in_passing(endpoint_.own_port().short_calls_trail,
                                  endpoint_.port(endpoint_.after(1)).short_calls_trail);
   }
