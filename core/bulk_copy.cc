@@ -72,7 +72,8 @@ void store_to_both(std::byte* first, std::byte* second, const std::byte* from, i
 }
 
 void stream_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
-  in_strands(shared_lines_of(bytes), kStrandTurnBytes, [&](int64_t at, int64_t length) HWY_ATTR {
+  constexpr int64_t kTurn = 2 * kStrandTurnBytes;  // Shorter runs of streams to several targets are slower.
+  in_strands<kTurn>(shared_lines_of(bytes), kLongestStrandTurnBytes, [&](int64_t at, int64_t length) HWY_ATTR {
     for (const CopyTarget target : targets) {
       const int64_t start = bytes_to_next_line(target.data) + at;
       if (target.data != from) copy_lines<true>(target.data + start, from + start, length);

@@ -66,8 +66,8 @@ template <class Format, ReduceOp kOp, class D, class Job>
 HWY_INLINE int64_t reduce_pairs(D d, const Job job) {
   const auto pair = static_cast<int64_t>(2 * hn::Lanes(d));
   const int64_t gap = pair * Format::kBytes;
-  int64_t at = 0;
-  for (; at + 2 * pair <= job.count; at += 2 * pair) {
+  const int64_t end = job.count - job.count % (2 * pair);
+  for (int64_t at = 0; at < end; at += 2 * pair) {
     const int64_t offset = at * Format::kBytes;
     hn::Vec<D> a, b, c, e;
     load_pair(Format(), d, job.inputs[0] + offset, a, b);
@@ -91,14 +91,16 @@ HWY_INLINE int64_t reduce_pairs(D d, const Job job) {
     store_pair(Format(), d, a, b, job.outputs, offset);
     store_pair(Format(), d, c, e, job.outputs, offset + gap);
   }
-  return at;
+  return end;
 }
 
 template <class Format, ReduceOp kOp, class Inputs, class Outputs>
 HWY_INLINE void reduce_buffers(Inputs inputs, Outputs outputs, int64_t count, bool averages) {
   const Buffers<Inputs, Outputs> job{inputs, outputs, count, averages};
   const hn::ScalableTag<typename Format::Wide> d;
-  const int64_t done = reduce_vectors<Format, kOp>(d, job, reduce_pairs<Format, kOp>(d, job));
+  const int64_t paired = reduce_pairs<Format, kOp>(d, job);
+  if (paired == count) return;
+  const int64_t done = reduce_vectors<Format, kOp>(d, job, paired);
   reduce_vectors<Format, kOp>(hn::CappedTag<typename Format::Wide, 1>(), job, done);
 }
 

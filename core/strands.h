@@ -7,7 +7,9 @@
 
 namespace meshcomm::internal {
 
-inline constexpr int64_t kStrandTurnBytes = 1 << 10, kStrandsFromBytes = 48 << 10;
+inline constexpr int64_t kStrandsFromBytes = 48 << 10;
+// The usual turn is so short that the processor has all the strands' loads in view at once.
+inline constexpr int64_t kStrandTurnBytes = 256, kLongestStrandTurnBytes = 1 << 10;
 
 // A short range would end before the fetching of its strands got going.
 inline bool goes_in_strands(int64_t bytes) { return bytes >= kStrandsFromBytes && memory_traits.gains_from_strands; }
@@ -16,17 +18,17 @@ inline bool goes_in_strands(int64_t bytes) { return bytes >= kStrandsFromBytes &
 //
 // Some processors fetch only so far ahead of one run of addresses, which leaves them waiting for memory or for another
 // core. There a long range is cut into strands that take turns.
-template <class Visit>
+template <int64_t kTurn = kStrandTurnBytes, class Visit>
 [[gnu::always_inline]] inline void in_strands(int64_t bytes, int64_t longest, Visit visit) {
-  constexpr uint64_t kStrands = 4, kPage = 4 << 10, kTurn = kStrandTurnBytes;
-  const auto total = static_cast<uint64_t>(bytes);
-  // No multiple of a page, or the strands would crowd the same cache sets and memory banks.
-  const uint64_t strand = goes_in_strands(bytes) ? (total / kStrands - kTurn) / kPage * kPage + kTurn : 0;
-  const uint64_t length = strand > 0 ? kTurn : longest;
-  for (uint64_t done = 0, turn = 0; done < total; done += length, ++turn) {
-    const uint64_t at = done < kStrands * strand ? turn % kStrands * strand + turn / kStrands * kTurn : done;
-    visit(static_cast<int64_t>(at), static_cast<int64_t>(std::min(length, total - done)));
+  // A strand is no multiple of a page, or the strands would crowd the same cache sets and memory banks.
+  constexpr int64_t kStrands = 4, kPage = 4 << 10, kStagger = kLongestStrandTurnBytes;
+  static_assert(kStagger % kTurn == 0);
+  const int64_t strand = goes_in_strands(bytes) ? (bytes / kStrands - kStagger) / kPage * kPage + kStagger : 0;
+  for (int64_t at = 0; at < strand; at += kTurn) {
+#pragma GCC unroll 4
+    for (int64_t index = 0; index < kStrands; ++index) visit(index * strand + at, kTurn);
   }
+  for (int64_t at = kStrands * strand; at < bytes; at += longest) visit(at, std::min(longest, bytes - at));
 }
 
 }  // namespace meshcomm::internal

@@ -12,6 +12,7 @@ int64_t Mover::stream_sum(std::byte* to, const std::byte* first, const std::byte
   StreamedSum* const kernel = job_.op == ReduceOp::sum ? streamed_sum_kernel(job_.dtype) : nullptr;
   if (kernel == nullptr || bytes_to_next_line(to) != 0) return 0;
   const int64_t whole = bytes - bytes % kStreamedSumBlockBytes;
+  static_assert(kStrandTurnBytes % kStreamedSumBlockBytes == 0);
   in_strands(whole, whole, [&](int64_t at, int64_t length) { kernel(to + at, first + at, second + at, length); });
   bytes_read_ += 2 * whole;
   return whole;
@@ -22,7 +23,7 @@ void Mover::reduce(absl::Span<const std::byte* const> inputs, absl::Span<const C
   const auto* const streamed = std::find_if(targets.begin(), targets.end(), std::mem_fn(&CopyTarget::streaming));
   const bool any_streams = streamed != targets.end();
   // A result that is only streamed passes through the nearest cache.
-  alignas(64) std::byte passing[kStrandTurnBytes];
+  alignas(64) std::byte passing[kLongestStrandTurnBytes];
   const auto reduce_stretch = [&](int64_t at, int64_t length) {
     for (size_t input = 0; input < inputs.size(); ++input) inputs_[input] = inputs[input] + at;
     size_t stored = 0;
@@ -42,7 +43,8 @@ void Mover::reduce(absl::Span<const std::byte* const> inputs, absl::Span<const C
   if (inputs.size() == 2 && targets.size() == 1) {
     done += stream_sum(streamed->data + done, inputs[0] + done, inputs[1] + done, bytes - done);
   }
-  in_strands(bytes - done, sizeof(passing), [&](int64_t at, int64_t length) { reduce_stretch(done + at, length); });
+  in_strands<sizeof(passing)>(bytes - done, sizeof(passing),
+                              [&](int64_t at, int64_t length) { reduce_stretch(done + at, length); });
   fence_streams();
 }
 

@@ -269,12 +269,13 @@ TEST_CASE("a streamed sum has the bits of an ordinary one") {
   });
 }
 
-TEST_CASE("strands cover each byte once") {
+TEMPLATE_TEST_CASE_SIG("strands cover each byte once", "", ((int64_t kTurn), kTurn), 256, 512, 1024) {
   with_and_without_strands([] {
     for (int64_t bytes = 0; bytes < 8 * internal::kStrandsFromBytes; bytes += 1 + bytes / 50) {
-      for (const int64_t longest : {internal::kStrandTurnBytes, bytes}) {
+      for (const int64_t longest : {kTurn, internal::kLongestStrandTurnBytes, bytes}) {
         std::vector<std::pair<int64_t, int64_t>> stretches;
-        internal::in_strands(bytes, longest, [&](int64_t at, int64_t length) { stretches.emplace_back(at, length); });
+        internal::in_strands<kTurn>(bytes, longest,
+                                    [&](int64_t at, int64_t length) { stretches.emplace_back(at, length); });
         EXPECT_EQ(std::is_sorted(stretches.begin(), stretches.end()),
                   bytes < internal::kStrandsFromBytes || !internal::memory_traits.gains_from_strands);
         std::sort(stretches.begin(), stretches.end());
