@@ -85,7 +85,7 @@ void stream_to_each(absl::Span<const CopyTarget> targets, const std::byte* from,
 }
 
 void refill_lines(const Refill& refill, int64_t bytes) {
-  const auto [to, buffer, from, kept] = refill;
+  const auto [to, buffer, from, kept, kept_from] = refill;
   const int64_t shared = shared_lines_of(bytes);
   const int64_t head = std::min(bytes, bytes_to_next_line(to));
   const int64_t kept_head = std::min(bytes, bytes_to_next_line(kept));
@@ -93,12 +93,12 @@ void refill_lines(const Refill& refill, int64_t bytes) {
     __builtin_prefetch(from + at + 4096, 0, 2);  // The processor's own fetching falls behind among so many runs.
     copy_lines<true>(to + head + at, buffer + head + at, kLine);
     copy_lines<false>(buffer + head + at, from + head + at, kLine);
-    if (kept != nullptr) copy_lines<true>(kept + kept_head + at, from + kept_head + at, kLine);
+    if (kept != nullptr) copy_lines<true>(kept + kept_head + at, kept_from + kept_head + at, kLine);
   }
   copy_ends<true>(to, buffer, bytes);
   copy_bytes(buffer, from, head);
   copy_bytes(buffer + head + shared, from + head + shared, bytes - head - shared);
-  if (kept != nullptr) copy_ends<true>(kept, from, bytes);
+  if (kept != nullptr) copy_ends<true>(kept, kept_from, bytes);
 }
 
 // The processor's own prefetcher does not follow rows at an odd stride.

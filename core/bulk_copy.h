@@ -38,7 +38,8 @@ struct Refill {
   std::byte* to;
   std::byte* buffer;
   const std::byte* from;
-  std::byte* kept = nullptr;  // If given, `from` is also streamed here.
+  std::byte* kept = nullptr;  // If given, as much of `kept_from` is streamed here in the same loop.
+  const std::byte* kept_from = from;
 };
 void stream_and_refill(const Refill& refill, int64_t bytes);
 

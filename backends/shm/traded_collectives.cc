@@ -97,15 +97,21 @@ absl::Status TradedCollectives::all_to_all(const Collective& call) {
       [&](int64_t at, int tray, uint64_t step) {
         const auto place = [&](int member) { return call.out.place(op.out, op.out_spacing, member, at); };
         const auto bytes = [&](int member) { return chunk_at(at, trays_.bytes(), call.out.bytes(member)); };
-        if (bytes(rank) > 0)
+        // Along with a refill, the own chunk moves while the tray's lines are on their way.
+        const bool keeps_in_refill = bytes(rank) == trays_.bytes() && refills(call, endpoint_.after(1), at);
+        if (bytes(rank) > 0 && !keeps_in_refill)
           mover_.relay(place(rank), call.in.place(op.in, op.in_spacing, rank, at), bytes(rank), call.streaming);
         for (int distance = 1; distance < endpoint_.size(); ++distance) {
           const int peer = endpoint_.after(distance);
           MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step));
           if (refills(call, peer, at)) {
-            mover_.stream_and_refill({op.out + call.out.offset(peer) + at, trays_.theirs(tray, peer),
-                                      op.in + call.in.offset(peer) + at + turn_bytes()},
-                                     bytes(peer));
+            Refill refill{op.out + call.out.offset(peer) + at, trays_.theirs(tray, peer),
+                          op.in + call.in.offset(peer) + at + turn_bytes()};
+            if (keeps_in_refill && distance == 1) {
+              refill.kept = op.out + call.out.offset(rank) + at;
+              refill.kept_from = op.in + call.in.offset(rank) + at;
+            }
+            mover_.stream_and_refill(refill, bytes(peer));
           } else if (bytes(peer) > 0) {
             mover_.relay(place(peer), {trays_.theirs(tray, peer)}, bytes(peer), call.streaming);
           }

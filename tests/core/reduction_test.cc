@@ -293,8 +293,8 @@ TEMPLATE_TEST_CASE_SIG("strands cover each byte once", "", ((int64_t kTurn), kTu
 TEST_CASE("copies in strands, through a buffer and to several targets are exact, whatever the alignment of each") {
   in_each_way([] {
     constexpr int64_t kLong = internal::kStrandsFromBytes, kRoom = 3 * kLong;
-    const Bytes original = random_bytes(kRoom, 1), earlier = random_bytes(kRoom, 2);
-    Bytes source = original;
+    const Bytes original = random_bytes(kRoom, 1);
+    Bytes source = original, earlier = random_bytes(kRoom, 2);
     for (const int64_t length : {int64_t{0}, int64_t{1}, int64_t{64}, int64_t{127}, int64_t{128}, int64_t{1100},
                                  kLong - 1, kLong + 64, 2 * kLong + 191}) {
       for (int offset = 0; offset < 64; offset += 7) {
@@ -317,6 +317,11 @@ TEST_CASE("copies in strands, through a buffer and to several targets are exact,
           expect_copied(buffer, 0);
           if (keeps) expect_copied(kept, 64 - offset);
         }
+        Bytes emptied(kRoom), buffer(kRoom), kept(kRoom);
+        internal::stream_and_refill({raw(emptied), raw(buffer), raw(earlier), raw(kept) + offset, raw(source) + 3},
+                                    length);
+        expect_copied(kept, offset);
+        EXPECT(std::equal(earlier.begin(), earlier.begin() + length, buffer.begin()));
         for (const int streams : {0, 1, 3}) {
           Bytes first(kRoom), second(kRoom);
           internal::copy_to_each({{raw(first) + offset, streams > 0},
