@@ -3,6 +3,14 @@
 #include "meshcomm/core/shape_math.h"
 
 namespace meshcomm::internal::shm {
+namespace {
+
+// Otherwise an all-gather's own piece is written along with the peers' copies, so that it is fetched only once.
+bool gathers_own_piece_last(const Collective& call) {
+  return !call.streaming && call.own_bytes < kFetchedTwiceBelowBytes;
+}
+
+}  // namespace
 
 // A buffer that is absent or empty stands in nobody's way.
 MappedCollectives::Buffers MappedCollectives::own_buffers(const FlatOp& op) const {
@@ -69,15 +77,15 @@ bool MappedCollectives::can_run(const Collective& call) const {
 }
 
 absl::Status MappedCollectives::run(const Collective& call) {
-  work(call);
-  MESHCOMM_RETURN_IF_ERROR(steps_.barrier());
+  work_with_peers(call);
+  MESHCOMM_RETURN_IF_ERROR(steps_.barrier([&] { keep_own_piece(call); }));
   for (int distance = 1; distance < endpoint_.size(); ++distance) {
     MESHCOMM_RETURN_IF_ERROR(endpoint_.check_still_valid(endpoint_.after(distance)));
   }
   return absl::OkStatus();
 }
 
-void MappedCollectives::work(const Collective& call) {
+void MappedCollectives::work_with_peers(const Collective& call) {
   const FlatOp& op = *call.op;
   const int rank = endpoint_.rank();
   const int size = endpoint_.size();
@@ -92,22 +100,28 @@ void MappedCollectives::work(const Collective& call) {
     const bool in_place = is_reduction(op.kind) && shown_[member].in == shown_[member].out;
     targets_.push_back({out_of(member, op) + at, call.streaming && !in_place});
   };
+  const auto aim_at_peers = [&](int64_t at) {
+    for (int distance = 1; distance < size; ++distance) aim_at(endpoint_.after(distance), at);
+  };
   const auto aim_at_all = [&](int64_t at) {
-    for (int distance = 0; distance < size; ++distance) aim_at(endpoint_.after(distance), at);
+    aim_at(rank, at);
+    aim_at_peers(at);
   };
   switch (op.kind) {
     case OpKind::broadcast:
       aim_at_all(share_at);
       return mover_.copy_to_each(targets_, in_of(call.root, op) + share_at, share_bytes);
     case OpKind::all_gather:
-      aim_at_all(call.out.offset(rank));
+      gathers_own_piece_last(call) ? aim_at_peers(call.out.offset(rank)) : aim_at_all(call.out.offset(rank));
       return mover_.copy_to_each(targets_, op.in, call.own_bytes);
     case OpKind::gather:
+      if (rank == call.root) return;
       return mover_.relay({out_of(call.root, op) + call.out.offset(rank)}, {op.in}, call.own_bytes, call.streaming);
     case OpKind::scatter:
+      if (rank == call.root) return;
       return mover_.relay({op.out}, {in_of(call.root, op) + call.in.offset(rank)}, call.own_bytes, call.streaming);
     case OpKind::all_to_all:
-      for (int distance = 0; distance < size; ++distance) {
+      for (int distance = 1; distance < size; ++distance) {
         const int member = endpoint_.after(distance);
         // An uneven call has shown the piece itself.
         const int piece = op.out_counts.empty() ? rank : 0;
@@ -124,6 +138,21 @@ void MappedCollectives::work(const Collective& call) {
     default:
       targets_.push_back({op.out, call.streaming && op.out != op.in + call.in.offset(rank)});
       return reduce_to_targets(op, call.in.offset(rank), call.own_bytes);
+  }
+}
+
+void MappedCollectives::keep_own_piece(const Collective& call) {
+  const FlatOp& op = *call.op;
+  const int rank = endpoint_.rank();
+  if (op.kind == OpKind::all_to_all) {
+    mover_.relay(call.out.place(op.out, op.out_spacing, rank), call.in.place(op.in, op.in_spacing, rank),
+                 call.in.bytes(rank), call.streaming);
+  } else if (op.kind == OpKind::all_gather && gathers_own_piece_last(call)) {
+    mover_.copy(op.out + call.out.offset(rank), op.in, call.own_bytes);
+  } else if (op.kind == OpKind::gather && rank == call.root) {
+    mover_.relay({op.out + call.out.offset(rank)}, {op.in}, call.own_bytes, call.streaming);
+  } else if (op.kind == OpKind::scatter && rank == call.root) {
+    mover_.relay({op.out}, {op.in + call.in.offset(rank)}, call.own_bytes, call.streaming);
   }
 }
 

@@ -36,8 +36,9 @@ class MappedCollectives {
   const std::byte* in_of(int member, const FlatOp& op) const;
   std::byte* out_of(int member, const FlatOp& op) const;
 
-  void work(const Collective& call);
-
+  void work_with_peers(const Collective& call);
+  // What goes from this member's input to its own output, which no peer waits for.
+  void keep_own_piece(const Collective& call);
   void reduce_to_targets(const FlatOp& op, int64_t at, int64_t bytes);
 
   Endpoint& endpoint_;

@@ -102,8 +102,18 @@ class Steps {
     return absl::OkStatus();
   }
 
+  // `meanwhile` runs while the stamps travel. The others may have gone on by then.
+  template <class Work>
+  absl::Status barrier(Work meanwhile) {
+    const uint64_t step = reserve(1);
+    MESHCOMM_RETURN_IF_ERROR(write(step, std::byte{}));
+    meanwhile();
+    MESHCOMM_RETURN_IF_ERROR(await_all(step));
+    consume_below(step + 1);
+    return absl::OkStatus();
+  }
   absl::Status barrier() {
-    return exchange(std::byte{}, [](int, std::byte) {});
+    return barrier([] {});
   }
 
   uint64_t taken() const { return next_; }

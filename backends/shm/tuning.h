@@ -24,6 +24,9 @@ inline constexpr int64_t kStreamedFarFromBytes = 3 << 10;
 // From here on, copying once pays for the two extra steps that show the buffers and hand them back.
 inline constexpr int64_t kMappedFromBytes = 8 << 10;
 
+// A shorter piece stays in or beside the nearest cache, so copying it again later costs nothing more.
+inline constexpr int64_t kFetchedTwiceBelowBytes = 48 << 10;
+
 // Up to here, a reduction's time is in its steps, so each member reads all the inputs and saves one.
 inline constexpr int64_t kOnePhaseUpToBytes = 32 << 10;
 
