@@ -3,7 +3,8 @@
 //   mpirun -n N beside_mpi ROUNDS OPERATION,... BYTES,...
 //
 // For each cell rank 0 prints the operation, the bytes in the larger buffer, and the median microseconds a call of
-// MPI, of meshcomm on the same plain buffers, and of meshcomm on tensors from World::empty.
+// MPI, of meshcomm on the same plain buffers, and of meshcomm on tensors from World::empty. At 2 ranks the
+// cell's floor comes last.
 #include <meshcomm/meshcomm.h>
 #include <mpi.h>
 
@@ -13,6 +14,7 @@
 #include <functional>
 
 #include "absl/strings/str_split.h"
+#include "bench/peers/floor.h"
 #include "bench/timing.h"
 
 namespace {
@@ -77,6 +79,7 @@ constexpr int64_t kStaysInCacheBytes = 8 << 20;
 struct Contender {
   Tensor in, out;
   std::function<void(int root)> call;
+  bool only_root_writes = false;
 };
 
 // Of the slowest rank.
@@ -92,19 +95,17 @@ double microseconds_each(int iterations, Step step) {
 
 // The root rotates, or it would run ahead. An input that fits a cache is written anew before each call, as a real one
 // would be, and the time that this takes with no call in between is subtracted.
-double time_round(const meshcomm::World& world, const Operation& operation, const Contender& contender,
-                  int iterations) {
+double time_round(const meshcomm::World& world, const Contender& contender, int iterations) {
   void* const input = contender.in.data();
   const int64_t rewritten = contender.in.nbytes() <= kStaysInCacheBytes ? contender.in.nbytes() : 0;
   const int size = world.size();
   const int rank = world.rank().value();
-  const bool only_root_writes = std::string_view(operation.name) == "broadcast";
   const auto rewrite = [&](int) {
     std::memset(input, bench::kFillByte, rewritten);
     asm volatile("" ::: "memory");
   };
   const auto step = [&](int iteration) {
-    if (!only_root_writes || iteration % size == rank) rewrite(iteration);
+    if (!contender.only_root_writes || iteration % size == rank) rewrite(iteration);
     contender.call(iteration % size);
   };
   // Caches take several calls to favour these buffers, which would tell against whoever first uses them in a round.
@@ -120,7 +121,8 @@ std::vector<float> result_of(const meshcomm::World& world, const Contender& cont
   return value_of(contender.out.to_vector<float>());
 }
 
-void time_cell(const meshcomm::World& world, const Operation& operation, int64_t bytes, int rounds) {
+void time_cell(const meshcomm::World& world, bench::Floor& floor, const Operation& operation, int64_t bytes,
+               int rounds) {
   const int piece = static_cast<int>(std::max<int64_t>(bytes / 4 / world.size(), 1));
   const int whole = piece * world.size();
   const meshcomm::ProcessGroup group = world.group();
@@ -128,6 +130,7 @@ void time_cell(const meshcomm::World& world, const Operation& operation, int64_t
     const int64_t count = is_piece ? piece : whole;
     return value_of(shared ? world.empty({count}, DType::float32) : Tensor::empty({count}, DType::float32));
   };
+  const bool is_broadcast = std::string_view(operation.name) == "broadcast";
   std::vector<Contender> contenders;
   for (const bool shared : {false, true}) {
     const Tensor in = make(shared, operation.in_is_piece);
@@ -135,9 +138,10 @@ void time_cell(const meshcomm::World& world, const Operation& operation, int64_t
     const auto by_mpi = [&, from = in.data(), to = out.data()](int root) {
       operation.by_mpi(from, to, piece, whole, root);
     };
-    if (!shared) contenders.push_back({in, out, by_mpi});
-    contenders.push_back(
-        {in, out, [&, in, out](int root) { require(operation.by_meshcomm(group, in, out, GroupRank(root))); }});
+    if (!shared) contenders.push_back({in, out, by_mpi, is_broadcast});
+    contenders.push_back({in, out,
+                          [&, in, out](int root) { require(operation.by_meshcomm(group, in, out, GroupRank(root))); },
+                          is_broadcast});
   }
 
   const std::vector<float> expected = result_of(world, contenders[0]);
@@ -146,13 +150,40 @@ void time_cell(const meshcomm::World& world, const Operation& operation, int64_t
   }
   // A few milliseconds a turn, which is short beside the time that a virtual machine leaves its cores in one place.
   const int iterations = world.size() * static_cast<int>(1 + (4 << 20) / (bytes + 2048));
-  const auto time_turn = [&](size_t index) { return time_round(world, operation, contenders[index], iterations); };
-  const std::vector<double> medians = value_of(bench::medians_in_turn({contenders.size(), rounds}, time_turn));
+  const auto time_floor = [&] {
+    const Tensor &in = contenders.back().in, &out = contenders.back().out;
+    const auto time_share = [&](bool streaming) {
+      return time_round(world, {in, out, [&](int root) { floor.move_share(operation.name, in, out, root, streaming); }},
+                        iterations);
+    };
+    const double trip = microseconds_each(1000, [&](int) { floor.bounce_line(); }) / 2;
+    const double cached = time_share(false);
+    return std::max(trip, std::min(cached, time_share(true)));
+  };
+  const auto time_turn = [&](size_t index) {
+    return index < contenders.size() ? time_round(world, contenders[index], iterations) : time_floor();
+  };
+  const size_t turns = contenders.size() + (world.size() == 2 ? 1 : 0);
+  const std::vector<double> medians = value_of(bench::medians_in_turn({turns, rounds}, time_turn));
   if (world.rank().value() != 0) return;
   std::printf("%s %d", operation.name, whole * 4);
   for (const double microseconds : medians) std::printf(" %.4f", microseconds);
   std::printf("\n");
   std::fflush(stdout);
+}
+
+// Rank 0's, and 0 at first. It lasts until `window` is freed.
+std::atomic<int>& shared_integer(int rank, MPI_Win& window) {
+  void* base = nullptr;
+  MPI_Aint bytes = 4096;
+  int unit = 1;
+  MPI_Win_allocate_shared(bytes, unit, MPI_INFO_NULL, MPI_COMM_WORLD, static_cast<void*>(&base), &window);
+  MPI_Win_shared_query(window, 0, &bytes, &unit, static_cast<void*>(&base));
+  // In the middle, where its line holds nothing else.
+  auto& integer = *reinterpret_cast<std::atomic<int>*>(static_cast<std::byte*>(base) + bytes / 2);
+  if (rank == 0) integer = 0;
+  MPI_Barrier(MPI_COMM_WORLD);
+  return integer;
 }
 
 absl::StatusOr<std::string> share_by_mpi(std::string text) {
@@ -173,14 +204,17 @@ int main(int argc, char** argv) {
   MPI_Comm_size(MPI_COMM_WORLD, &size);
   const meshcomm::World world =
       value_of(meshcomm::World::connect(share_by_mpi, meshcomm::GlobalRank(rank), size, {meshcomm::Device::cpu()}));
+  MPI_Win window = MPI_WIN_NULL;
+  bench::Floor floor(rank, shared_integer(rank, window));
   for (const absl::string_view name : absl::StrSplit(argv[2], ',')) {
     const auto* const operation = std::find_if(std::begin(kOperations), std::end(kOperations),
                                                [&](const Operation& known) { return name == known.name; });
     require(operation != std::end(kOperations), std::string(name) + " is not an operation");
     for (const absl::string_view bytes : absl::StrSplit(argv[3], ',')) {
-      time_cell(world, *operation, std::stoll(std::string(bytes)), std::stoi(argv[1]));
+      time_cell(world, floor, *operation, std::stoll(std::string(bytes)), std::stoi(argv[1]));
     }
   }
   require(world.close());
+  MPI_Win_free(&window);
   MPI_Finalize();
 }

@@ -28,9 +28,13 @@ class Results:
         self.torch: dict[Cell, list[float]] = defaultdict(list)
         self.dtensor: dict[Cell, list[float]] = defaultdict(list)
         self.passes: dict[Cell, dict[str, list[list[float]]]] = defaultdict(lambda: defaultdict(list))
+        self.floors: dict[Cell, list[list[float]]] = defaultdict(list)
 
-    def add(self, cell: Cell, mpi_name: str, mpi: float, plain: float, world: float) -> None:
+    def add(self, cell: Cell, mpi_name: str, times: list[float]) -> None:
+        """`times` is a line of beside_mpi's."""
+        mpi, plain, world, *floors = times
         self.passes[cell][mpi_name].append([mpi, plain, world, mpi / plain, mpi / world])
+        self.floors[cell] += [[floor, plain / floor, world / floor] for floor in floors]
 
     def rows(self) -> dict[Cell, Row]:
         """The medians over the passes. Each ratio is the lowest over the MPIs, and the times go with the plain one."""
@@ -63,6 +67,12 @@ def print_tables(results: Results) -> None:
         plain, world = zip(*((row.plain_ratio, row.world_ratio) for row in own.values()), strict=True)
         print(f"{'geometric mean':<50}{geometric_mean(plain):7.2f}{geometric_mean(world):18.2f}")
         print(f"{'worst':<50}{min(plain):7.2f}{min(world):18.2f}")
+    floors = {cell: passes for cell, passes in results.floors.items() if passes}
+    if floors:
+        print(f"\n{'Over the floor':<23}{'floor us':>10}{'plain':>8}{'world':>8}")
+    for cell, passes in floors.items():
+        floor, over_plain, over_world = map(median, zip(*passes, strict=True))
+        print(f"{cell.operation:<15}{size_text(cell.size):>8}{floor:10.2f}{over_plain:8.2f}{over_world:8.2f}")
     if results.dtensor:
         print(f"\n{'DTensor':<23}{'PyTorch us':>12}{'meshcomm us':>13}{'ratio':>8}")
     for cell, times in results.dtensor.items():
