@@ -84,21 +84,26 @@ void stream_to_each(absl::Span<const CopyTarget> targets, const std::byte* from,
   }
 }
 
-void refill_lines(const Refill& refill, int64_t bytes) {
+template <bool kStreaming>
+HWY_INLINE void refill_by_lines(const Refill& refill, int64_t bytes) {
   const auto [to, buffer, from, kept, kept_from] = refill;
   const int64_t shared = shared_lines_of(bytes);
   const int64_t head = std::min(bytes, bytes_to_next_line(to));
   const int64_t kept_head = std::min(bytes, bytes_to_next_line(kept));
   for (int64_t at = 0; at < shared; at += kLine) {
     __builtin_prefetch(from + at + 4096, 0, 2);  // The processor's own fetching falls behind among so many runs.
-    copy_lines<true>(to + head + at, buffer + head + at, kLine);
+    copy_lines<kStreaming>(to + head + at, buffer + head + at, kLine);
     copy_lines<false>(buffer + head + at, from + head + at, kLine);
-    if (kept != nullptr) copy_lines<true>(kept + kept_head + at, kept_from + kept_head + at, kLine);
+    if (kept != nullptr) copy_lines<kStreaming>(kept + kept_head + at, kept_from + kept_head + at, kLine);
   }
-  copy_ends<true>(to, buffer, bytes);
+  copy_ends<kStreaming>(to, buffer, bytes);
   copy_bytes(buffer, from, head);
   copy_bytes(buffer + head + shared, from + head + shared, bytes - head - shared);
-  if (kept != nullptr) copy_ends<true>(kept, kept_from, bytes);
+  if (kept != nullptr) copy_ends<kStreaming>(kept, kept_from, bytes);
+}
+
+void refill_lines(const Refill& refill, int64_t bytes, bool streaming) {
+  streaming ? refill_by_lines<true>(refill, bytes) : refill_by_lines<false>(refill, bytes);
 }
 
 // The processor's own prefetcher does not follow rows at an odd stride.
@@ -182,9 +187,9 @@ void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, i
   if (streams > 0) fence_streams();
 }
 
-void stream_and_refill(const Refill& refill, int64_t bytes) {
-  MESHCOMM_DISPATCH(refill_lines)(refill, bytes);
-  fence_streams();
+void empty_and_refill(const Refill& refill, int64_t bytes, bool streaming) {
+  MESHCOMM_DISPATCH(refill_lines)(refill, bytes, streaming);
+  if (streaming) fence_streams();
 }
 
 void fence_streams() { hwy::FlushStream(); }

@@ -33,15 +33,16 @@ struct CopyTarget {
 // The source is fetched once, and stays in the nearest cache for the other targets. One of them may be the source.
 void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes);
 
-// Streams `buffer` out to `to` and refills it from `from`, line by line, so that memory is read and written at once.
+// Empties `buffer` to `to` and refills it from `from`, line by line, so that the fetching of the two overlaps.
 struct Refill {
   std::byte* to;
   std::byte* buffer;
   const std::byte* from;
-  std::byte* kept = nullptr;  // If given, as much of `kept_from` is streamed here in the same loop.
+  std::byte* kept = nullptr;  // If given, as much of `kept_from` is copied here in the same loop.
   const std::byte* kept_from = from;
 };
-void stream_and_refill(const Refill& refill, int64_t bytes);
+// `buffer` gets ordinary stores either way.
+void empty_and_refill(const Refill& refill, int64_t bytes, bool streaming);
 
 // A repetition of a copy. Strides are in bytes.
 struct CopyAxis {

@@ -38,9 +38,9 @@ class Mover {
     internal::copy_to_each(targets, from, bytes);
   }
 
-  void stream_and_refill(const Refill& refill, int64_t bytes) {
+  void empty_and_refill(const Refill& refill, int64_t bytes, bool streaming) {
     bytes_read_ += (refill.kept != nullptr ? 3 : 2) * bytes;
-    internal::stream_and_refill(refill, bytes);
+    internal::empty_and_refill(refill, bytes, streaming);
   }
 
   // Before an operation's reductions, while there is time.

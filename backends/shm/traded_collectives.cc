@@ -64,10 +64,10 @@ absl::Status TradedCollectives::trade(int64_t bytes, Fill fill, Take take) {
 }
 
 // Whether the tray that brings `peer`'s chunk at `at` is refilled while it is emptied, with the next chunk that it will
-// carry. The peer cannot tell. It pays when both chunks are in memory.
+// carry. The peer cannot tell. It pays when both chunks are in memory, or where one run of addresses is slow.
 bool TradedCollectives::refills(const Collective& call, int peer, int64_t at) const {
   const FlatOp& op = *call.op;
-  if (!call.streaming || at < 0 || is_reduction(op.kind)) return false;
+  if (!(call.streaming || goes_in_strands(trays_.bytes())) || at < 0 || is_reduction(op.kind)) return false;
   const int64_t sent = op.kind == OpKind::all_gather ? call.own_bytes : call.in.bytes(peer);
   return at + trays_.bytes() <= call.out.bytes(peer) && at + turn_bytes() + trays_.bytes() <= sent &&
          !op.in_spacing.has_gaps() && !op.out_spacing.has_gaps();
@@ -111,7 +111,7 @@ absl::Status TradedCollectives::all_to_all(const Collective& call) {
               refill.kept = op.out + call.out.offset(rank) + at;
               refill.kept_from = op.in + call.in.offset(rank) + at;
             }
-            mover_.stream_and_refill(refill, bytes(peer));
+            mover_.empty_and_refill(refill, bytes(peer), call.streaming);
           } else if (bytes(peer) > 0) {
             mover_.relay(place(peer), {trays_.theirs(tray, peer)}, bytes(peer), call.streaming);
           }
@@ -157,7 +157,8 @@ absl::Status TradedCollectives::all_gather_in_pair(const Collective& call) {
         if (refills(call, peer, at)) {
           const int64_t next = at + turn_bytes();
           std::byte* const kept = place(rank, 0) == op.in ? nullptr : place(rank, next);
-          mover_.stream_and_refill({place(peer, at), trays_.theirs(tray, peer), op.in + next, kept}, bytes(peer, at));
+          mover_.empty_and_refill({place(peer, at), trays_.theirs(tray, peer), op.in + next, kept}, bytes(peer, at),
+                                  call.streaming);
         } else if (bytes(peer, at) > 0) {
           mover_.relay({place(peer, at)}, {trays_.theirs(tray, peer)}, bytes(peer, at), call.streaming);
         }
@@ -199,12 +200,19 @@ absl::Status TradedCollectives::reduce_in_two_phases(const Collective& call) {
   };
   const auto bytes_at = [&](int64_t at) { return chunk_at(at, chunk, call.own_bytes); };
 
+  // Whether collecting a round from `peer` also deals out the next round that the tray will carry. See refills().
+  const auto deals_early = [&](int64_t round, int peer) {
+    return goes_in_strands(chunk) && round >= 0 && needs_result(rank) &&
+           bytes_at(start_of(round + kTrays, peer)) == chunk;
+  };
+
   const auto deal_out = [&](int64_t round, uint64_t step) {
     MESHCOMM_RETURN_IF_ERROR(steps_.claim(step));
     for (int distance = 1; distance < size; ++distance) {
       const int peer = endpoint_.after(distance);
       const int64_t at = start_of(round, peer);
-      mover_.relay({trays_.own(round % kTrays, peer)}, {op.in + at}, bytes_at(at), false);
+      if (!deals_early(round - kTrays, peer))
+        mover_.relay({trays_.own(round % kTrays, peer)}, {op.in + at}, bytes_at(at), false);
     }
     steps_.publish(step);
     return absl::OkStatus();
@@ -229,8 +237,12 @@ absl::Status TradedCollectives::reduce_in_two_phases(const Collective& call) {
       const int peer = endpoint_.after(distance);
       MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step + 1));
       const int64_t at = start_of(round, peer);
-      if (needs_result(rank))
-        mover_.relay({op.out + at}, {trays_.own(round % kTrays, peer)}, bytes_at(at), streams_out);
+      std::byte* const tray = trays_.own(round % kTrays, peer);
+      if (deals_early(round, peer)) {
+        mover_.empty_and_refill({op.out + at, tray, op.in + start_of(round + kTrays, peer)}, chunk, streams_out);
+      } else if (needs_result(rank)) {
+        mover_.relay({op.out + at}, {tray}, bytes_at(at), streams_out);
+      }
     }
     steps_.consume_below(step + 2);
     return absl::OkStatus();

@@ -48,10 +48,11 @@ TEST_CASE("every operation is right when it goes round the slots more than once"
 // Who holds which tray depends on the chunks of all earlier calls, and a member may run ahead into the next call.
 TEST_CASE("operations of any number of chunks follow each other on the trays", "[cpu]") {
   Job job{GENERATE(2, 3, 4)};
-  // Those that stream refill their trays early.
+  // Those that stream or go in strands refill their trays early.
   const int streaming_ranks = GENERATE(0, 1, 4);
   job.before_joining = [streaming_ranks](int rank) {
     shm::far_nanoseconds = rank == 1 ? -1 : INFINITY;
+    internal::memory_traits.gains_from_strands = true;
     if (rank < streaming_ranks)
       internal::memory_traits = {.usable_cache_bytes = 0, .gains_from_strands = rank % 2 == 1};
   };
