@@ -48,7 +48,7 @@ TEST_CASE("every operation is right when it goes round the slots more than once"
 // Who holds which tray depends on the chunks of all earlier calls, and a member may run ahead into the next call.
 TEST_CASE("operations of any number of chunks follow each other on the trays", "[cpu]") {
   Job job{GENERATE(2, 3, 4)};
-  // Those that stream or go in strands refill their trays early.
+  // Those that stream refill their trays early, and among two or three so do those that go in strands.
   const int streaming_ranks = GENERATE(0, 1, 4);
   job.before_joining = [streaming_ranks](int rank) {
     shm::far_nanoseconds = rank == 1 ? -1 : INFINITY;
@@ -74,6 +74,44 @@ TEST_CASE("operations of any number of chunks follow each other on the trays", "
                    .uneven = random() % 4 == 0,
                    .in_place = random() % 2 == 0,
                    .seed = seed});
+    }
+  });
+}
+
+TEST_CASE("trays are refilled again and again, by every member or by one", "[cpu][one host]") {
+  Job job{GENERATE(2, 3)};
+  const bool streams = GENERATE(false, true);
+  const bool only_one = GENERATE(false, true);
+  job.before_joining = [=](int rank) {
+    internal::memory_traits = {.usable_cache_bytes = streams ? 0 : int64_t{1} << 40,
+                               .gains_from_strands = rank == 0 || !only_one};
+  };
+  on_ranks(job, [](const World& world) {
+    const int64_t rows = (2 * shm::kTrays + 2) * shm::kSlotBytes / (world.size() - 1) / 4 + 3;
+    uint64_t seed = 0;
+    for (const OpKind kind : {OpKind::all_reduce, OpKind::reduce}) {
+      for (const bool in_place : {false, true}) {
+        check_trial(world, world.group(),
+                    {.kind = kind, .rows = rows * world.size(), .in_place = in_place, .seed = ++seed});
+      }
+    }
+    // Uneven pieces run out at different chunks, so that some trays are refilled and others are not.
+    for (const OpKind kind : {OpKind::all_gather, OpKind::all_to_all}) {
+      for (int trial = 0; trial < 6; ++trial) {
+        check_trial(world, world.group(),
+                    {.kind = kind, .rows = rows, .uneven = trial > 1, .in_place = trial % 2 == 1, .seed = ++seed});
+      }
+    }
+  });
+}
+
+TEST_CASE("a mapped reduce_scatter is right on both sides of a tray's length", "[cpu][one host]") {
+  Job job{2};
+  job.before_joining = [](int) { shm::far_nanoseconds = INFINITY; };
+  on_ranks(job, [](const World& world) {
+    for (const int64_t rows : {shm::kSlotBytes - 1, shm::kSlotBytes, shm::kSlotBytes + 1}) {
+      check_trial(world, world.group(),
+                  {.kind = OpKind::reduce_scatter, .rows = rows, .dtype = DType::uint8, .memory = Memory::world});
     }
   });
 }
