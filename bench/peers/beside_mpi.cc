@@ -4,7 +4,7 @@
 //
 // For each cell rank 0 prints the operation, the bytes in the larger buffer, and the median microseconds a call of
 // MPI, of meshcomm on the same plain buffers, and of meshcomm on tensors from World::empty. At 2 ranks the
-// cell's floor comes last.
+// floors on those two kinds of memory follow.
 #include <meshcomm/meshcomm.h>
 #include <mpi.h>
 
@@ -113,6 +113,17 @@ double time_round(const meshcomm::World& world, const Contender& contender, int 
   return microseconds_each(iterations, step) - microseconds_each(iterations, rewrite);
 }
 
+double time_floor(const meshcomm::World& world, bench::Floor& floor, const Operation& operation,
+                  const Contender& contender, int iterations) {
+  const auto time_share = [&](bool streaming) {
+    const auto move = [&](int root) { floor.move_share(operation.name, contender.in, contender.out, root, streaming); };
+    return time_round(world, {contender.in, contender.out, move}, iterations);
+  };
+  const double trip = microseconds_each(1000, [&](int) { floor.bounce_line(); }) / 2;
+  const double cached = time_share(false);
+  return std::max(trip, std::min(cached, time_share(true)));
+}
+
 std::vector<float> result_of(const meshcomm::World& world, const Contender& contender) {
   auto* const input = static_cast<float*>(contender.in.data());
   for (int64_t at = 0; at < contender.in.numel(); ++at)
@@ -150,20 +161,12 @@ void time_cell(const meshcomm::World& world, bench::Floor& floor, const Operatio
   }
   // A few milliseconds a turn, which is short beside the time that a virtual machine leaves its cores in one place.
   const int iterations = world.size() * static_cast<int>(1 + (4 << 20) / (bytes + 2048));
-  const auto time_floor = [&] {
-    const Tensor &in = contenders.back().in, &out = contenders.back().out;
-    const auto time_share = [&](bool streaming) {
-      return time_round(world, {in, out, [&](int root) { floor.move_share(operation.name, in, out, root, streaming); }},
-                        iterations);
-    };
-    const double trip = microseconds_each(1000, [&](int) { floor.bounce_line(); }) / 2;
-    const double cached = time_share(false);
-    return std::max(trip, std::min(cached, time_share(true)));
-  };
+  // A floor for each kind of memory, since only plain tensors get huge pages.
   const auto time_turn = [&](size_t index) {
-    return index < contenders.size() ? time_round(world, contenders[index], iterations) : time_floor();
+    if (index < contenders.size()) return time_round(world, contenders[index], iterations);
+    return time_floor(world, floor, operation, contenders[index - 2], iterations);
   };
-  const size_t turns = contenders.size() + (world.size() == 2 ? 1 : 0);
+  const size_t turns = contenders.size() + (world.size() == 2 ? 2 : 0);
   const std::vector<double> medians = value_of(bench::medians_in_turn({turns, rounds}, time_turn));
   if (world.rank().value() != 0) return;
   std::printf("%s %d", operation.name, whole * 4);

@@ -1,4 +1,6 @@
-// What a call between two ranks costs at the least: one trip of a cache line, or moving its bytes within each rank.
+// What a call between two ranks cannot do without: one trip of a cache line, and moving its bytes. The bytes move
+// within each rank here, by the library's own loops, so a floor shows what communicating adds and not how good the
+// loops are.
 #pragma once
 
 #include <atomic>

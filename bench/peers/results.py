@@ -34,7 +34,8 @@ class Results:
         """`times` is a line of beside_mpi's."""
         mpi, plain, world, *floors = times
         self.passes[cell][mpi_name].append([mpi, plain, world, mpi / plain, mpi / world])
-        self.floors[cell] += [[floor, plain / floor, world / floor] for floor in floors]
+        if floors:
+            self.floors[cell].append([floors[0], plain / floors[0], floors[1], world / floors[1]])
 
     def rows(self) -> dict[Cell, Row]:
         """The medians over the passes. Each ratio is the lowest over the MPIs, and the times go with the plain one."""
@@ -67,12 +68,12 @@ def print_tables(results: Results) -> None:
         plain, world = zip(*((row.plain_ratio, row.world_ratio) for row in own.values()), strict=True)
         print(f"{'geometric mean':<50}{geometric_mean(plain):7.2f}{geometric_mean(world):18.2f}")
         print(f"{'worst':<50}{min(plain):7.2f}{min(world):18.2f}")
-    floors = {cell: passes for cell, passes in results.floors.items() if passes}
-    if floors:
-        print(f"\n{'Over the floor':<23}{'floor us':>10}{'plain':>8}{'world':>8}")
-    for cell, passes in floors.items():
-        floor, over_plain, over_world = map(median, zip(*passes, strict=True))
-        print(f"{cell.operation:<15}{size_text(cell.size):>8}{floor:10.2f}{over_plain:8.2f}{over_world:8.2f}")
+    if results.floors:
+        print(f"\n{'Floors, over all jobs':<23}{'plain us':>10}{'times':>7}{'world us':>11}{'times':>7}")
+    for cell, passes in results.floors.items():
+        plain_floor, over_plain, world_floor, over_world = map(median, zip(*passes, strict=True))
+        print(f"{cell.operation:<15}{size_text(cell.size):>8}", end="")
+        print(f"{plain_floor:10.2f}{over_plain:7.2f}{world_floor:11.2f}{over_world:7.2f}")
     if results.dtensor:
         print(f"\n{'DTensor':<23}{'PyTorch us':>12}{'meshcomm us':>13}{'ratio':>8}")
     for cell, times in results.dtensor.items():
