@@ -85,7 +85,7 @@ class ShmCommunicator final : public Communicator {
 
     call_.streaming = outgrows_cache(footprint(op.kind));
     // What a core reads from this one's cache must be taken back line by line before it is written again. From a far
-    // core, or for a piece that fits one tray, that costs more than a second copy.
+    // core, or for a piece shorter than a tray, that costs more than a second copy.
     const bool only_pulls = op.kind == OpKind::reduce_scatter && !call_.streaming && !endpoint_.is_crowded();
     const bool prefers_trays = only_pulls && (distance_.is_far() || call_.largest < trays_.bytes());
     const bool measures = !counts_are_private && Distance::is_due(calls_minding_distance_, call_.largest);

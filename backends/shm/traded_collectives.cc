@@ -200,7 +200,7 @@ absl::Status TradedCollectives::reduce_in_two_phases(const Collective& call) {
   };
   const auto bytes_at = [&](int64_t at) { return chunk_at(at, chunk, call.own_bytes); };
 
-  // Whether collecting a round from `peer` also deals out the next round that the tray will carry. See refills().
+  // Whether collecting a round from `peer` also deals out the next round that the tray will carry.
   const auto deals_early = [&](int64_t round, int peer) {
     return goes_in_strands(chunk) && round >= 0 && needs_result(rank) &&
            bytes_at(start_of(round + kTrays, peer)) == chunk;
