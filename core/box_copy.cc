@@ -23,9 +23,13 @@ void copy_plane(std::byte* to, const std::byte* from, int64_t run_bytes, Axis in
       const int64_t right = std::min(left + tile_width, inner.length);
       for (int64_t row = top; row < bottom; ++row) {
         for (int64_t column = left; column < right; ++column) {
-          std::memcpy(to + row * outer.to_stride + column * inner.to_stride,
-                      from + row * outer.from_stride + column * inner.from_stride,
-                      kRunBytes > 0 ? kRunBytes : run_bytes);
+          std::byte* const target = to + row * outer.to_stride + column * inner.to_stride;
+          const std::byte* const source = from + row * outer.from_stride + column * inner.from_stride;
+          if constexpr (kRunBytes > 0) {
+            std::memcpy(target, source, kRunBytes);
+          } else {
+            copy_bytes(target, source, run_bytes);
+          }
         }
       }
     }
@@ -125,7 +129,7 @@ BoxCopy plan_copy(const Tensor& to, const Tensor& from) {
 void copy_on_cpu(const BoxCopy& copy) {
   if (copy.run_bytes == 0) return;
   if (copy.axes.empty()) {
-    std::memcpy(copy.to, copy.from, copy.run_bytes);
+    copy_bytes(copy.to, copy.from, copy.run_bytes);
   } else {
     copy_axes(copy.to, copy.from, copy.run_bytes, copy.axes);
   }

@@ -161,10 +161,11 @@ void stream_unfenced(std::byte* to, const std::byte* from, int64_t bytes) {
 
 void copy_in_strands(std::byte* to, const std::byte* from, int64_t bytes) { MESHCOMM_DISPATCH(store)(to, from, bytes); }
 
-void copy_in_stretches(std::byte* to, const std::byte* from, int64_t bytes) {
-  for (int64_t at = 0; at < bytes; at += kMemcpyStretchBytes) {
-    std::memcpy(to + at, from + at, std::min(kMemcpyStretchBytes, bytes - at));
-  }
+void copy_long(std::byte* to, const std::byte* from, int64_t bytes) {
+  if (stalls_string_copy(to, from)) return copy_in_strands(to, from, bytes);
+  // A memcpy that outgrows the core's own cache may change to a slower loop.
+  constexpr int64_t kStretch = 128 << 10;
+  for (int64_t at = 0; at < bytes; at += kStretch) std::memcpy(to + at, from + at, std::min(kStretch, bytes - at));
 }
 
 void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {

@@ -57,15 +57,20 @@ void copy_short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, co
 // Streams the whole lines of each row, unfenced.
 void stream_short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis& rows);
 
-// A memcpy that outgrows the core's own cache may change to a slower loop, so a longer copy goes in stretches.
-inline constexpr int64_t kMemcpyStretchBytes = 128 << 10;
-void copy_in_stretches(std::byte* to, const std::byte* from, int64_t bytes);
+// Past this, glibc's memcpy may use the processor's string instruction. On Zen 3 that is some 20 times slower if the
+// target's place in its page is just after the source's, as when only the target is from malloc.
+inline constexpr int64_t kLongestPlainMemcpyBytes = 2 << 10;
+inline bool stalls_string_copy(const std::byte* to, const std::byte* from) {
+  const uintptr_t lead = (reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from)) % 4096;
+  return lead > 0 && lead < 32;
+}
+void copy_long(std::byte* to, const std::byte* from, int64_t bytes);
 
 // The two ranges are apart, or the same.
 inline void copy_bytes(std::byte* to, const std::byte* from, int64_t bytes, bool streaming = false) {
   if (bytes == 0 || to == from) return;
   if (streaming) return stream_bytes(to, from, bytes);
-  if (bytes > kMemcpyStretchBytes) return copy_in_stretches(to, from, bytes);
+  if (bytes > kLongestPlainMemcpyBytes) return copy_long(to, from, bytes);
   std::memcpy(to, from, bytes);
 }
 

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <functional>
 
+#include "meshcomm/core/bulk_copy.h"
 #include "meshcomm/core/dispatch.h"
 #include "meshcomm/core/strands.h"
 
@@ -335,13 +336,13 @@ void reduce_on_cpu(const Reduction& reduction) {
   if (reduction.count == 0) return;
   if (reduction.inputs.size() > 1) return reduce_kernel(reduction.dtype, reduction.op)(reduction);
   for (std::byte* const output : reduction.outputs) {
-    std::memmove(output, reduction.inputs[0], reduction.count * size_of(reduction.dtype));
+    copy_bytes(output, reduction.inputs[0], reduction.count * size_of(reduction.dtype));
   }
 }
 
 void cast_on_cpu(std::byte* to, DType to_dtype, const std::byte* from, DType from_dtype, int64_t count) {
   if (to_dtype != from_dtype) return MESHCOMM_DISPATCH(cast)(to, to_dtype, from, from_dtype, count);
-  if (count > 0) std::memcpy(to, from, count * size_of(to_dtype));
+  copy_bytes(to, from, count * size_of(to_dtype));
 }
 
 }  // namespace meshcomm::internal

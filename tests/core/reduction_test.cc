@@ -5,10 +5,9 @@
 #include <cmath>
 #include <cstring>
 
-#include "absl/cleanup/cleanup.h"
 #include "meshcomm/core/bulk_copy.h"
-#include "meshcomm/core/instruction_set.h"
 #include "meshcomm/core/strands.h"
+#include "tests/core/kernel_checks.h"
 #include "tests/support/catch.h"
 #include "tests/support/tensors.h"
 
@@ -16,32 +15,6 @@ namespace meshcomm::test {
 namespace {
 
 constexpr ReduceOp kOps[] = {ReduceOp::sum, ReduceOp::product, ReduceOp::min, ReduceOp::max, ReduceOp::avg};
-
-void on_each_target(const std::function<void()>& check) {
-  const internal::InstructionSet widest = internal::instruction_set;
-  const absl::Cleanup restore = [&] { internal::instruction_set = widest; };
-  for (int set = 0; set <= static_cast<int>(widest); ++set) {
-    const Context context("instruction set " + std::to_string(set));
-    internal::instruction_set = static_cast<internal::InstructionSet>(set);
-    check();
-  }
-}
-
-void with_and_without_strands(const std::function<void()>& check) {
-  const internal::MemoryTraits found = internal::memory_traits;
-  const absl::Cleanup restore = [&] { internal::memory_traits = found; };
-  for (const bool strands : {false, true}) {
-    const Context context(strands ? "in strands" : "in one run");
-    internal::memory_traits.gains_from_strands = strands;
-    check();
-  }
-}
-
-void in_each_way(const std::function<void()>& check) {
-  with_and_without_strands([&] { on_each_target(check); });
-}
-
-std::byte* raw(Bytes& bytes) { return reinterpret_cast<std::byte*>(bytes.data()); }
 
 Bytes reduce(std::vector<Bytes> inputs, DType dtype, ReduceOp op) {
   Bytes beside(inputs[0].size());
@@ -221,36 +194,6 @@ TEST_CASE("a cast gives the nearest value, even just beside a tie") {
   });
 }
 
-TEST_CASE("short rows are copied exactly, and nothing between them is touched") {
-  on_each_target([] {
-    Bytes source = random_bytes(3300, 1);
-    for (int64_t row = internal::kShortestRowBytes; row <= internal::kLongestShortRowBytes;
-         row += row < 200 ? 1 : 103) {
-      const internal::CopyAxis rows{3, row + row % 5, row + 7};
-      Bytes target(3300), expected(3300);
-      internal::copy_short_rows(raw(target) + row % 37, raw(source) + 3, row, rows);
-      for (int index = 0; index < rows.length; ++index) {
-        std::copy_n(&source[3 + index * rows.from_stride], row, &expected[row % 37 + index * rows.to_stride]);
-      }
-      EXPECT_EQ(target, expected);
-    }
-  });
-}
-
-TEST_CASE("a streaming copy is exact at every alignment") {
-  on_each_target([] {
-    Bytes source = random_bytes(600, 1);
-    for (int offset = 0; offset < 130; ++offset) {
-      for (const int length : {0, 1, 63, 64, 129, 400}) {
-        Bytes target(600), expected(600);
-        internal::stream_bytes(raw(target) + offset, raw(source) + 3, length);
-        std::copy_n(source.begin() + 3, length, expected.begin() + offset);
-        EXPECT_EQ(target, expected);
-      }
-    }
-  });
-}
-
 TEST_CASE("a streamed sum has the bits of an ordinary one") {
   on_each_target([] {
     for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
@@ -265,86 +208,6 @@ TEST_CASE("a streamed sum has the bits of an ordinary one") {
       internal::streamed_sum_kernel(dtype)(reinterpret_cast<std::byte*>(streamed), raw(first), raw(second), kBytes);
       internal::fence_streams();
       EXPECT(Bytes(std::begin(streamed), std::end(streamed)) == expected);
-    }
-  });
-}
-
-TEMPLATE_TEST_CASE_SIG("strands cover each byte once", "", ((int64_t kTurn), kTurn), 256, 512, 1024) {
-  with_and_without_strands([] {
-    for (int64_t bytes = 0; bytes < 8 * internal::kStrandsFromBytes; bytes += 1 + bytes / 50) {
-      for (const int64_t longest : {kTurn, internal::kLongestStrandTurnBytes, bytes}) {
-        std::vector<std::pair<int64_t, int64_t>> stretches;
-        internal::in_strands<kTurn>(bytes, longest,
-                                    [&](int64_t at, int64_t length) { stretches.emplace_back(at, length); });
-        EXPECT_EQ(std::is_sorted(stretches.begin(), stretches.end()),
-                  bytes < internal::kStrandsFromBytes || !internal::memory_traits.gains_from_strands);
-        std::sort(stretches.begin(), stretches.end());
-        int64_t covered = 0;
-        for (const auto& [at, length] : stretches) {
-          EXPECT(length <= longest);
-          EXPECT_EQ(at, std::exchange(covered, covered + length));
-        }
-        EXPECT_EQ(covered, bytes);
-      }
-    }
-  });
-}
-
-TEST_CASE("copies in strands, through a buffer and to several targets are exact, whatever the alignment of each") {
-  in_each_way([] {
-    constexpr int64_t kLong = internal::kStrandsFromBytes, kRoom = 3 * kLong;
-    const Bytes original = random_bytes(kRoom, 1);
-    Bytes source = original, earlier = random_bytes(kRoom, 2);
-    for (const int64_t length : {int64_t{0}, int64_t{1}, int64_t{64}, int64_t{127}, int64_t{128}, int64_t{1100},
-                                 kLong - 1, kLong + 64, 2 * kLong + 191}) {
-      for (int offset = 0; offset < 64; offset += 7) {
-        const auto expect_copied = [&](const Bytes& target, int at) {
-          Bytes expected(kRoom);
-          std::copy_n(original.begin() + 3, length, expected.begin() + at);
-          EXPECT(target == expected);
-        };
-        Bytes stored(kRoom);
-        internal::copy_in_strands(raw(stored) + offset, raw(source) + 3, length);
-        expect_copied(stored, offset);
-        for (const bool streaming : {false, true}) {
-          for (const bool keeps : {false, true}) {
-            Bytes emptied(kRoom), buffer(kRoom), kept(kRoom);
-            std::copy_n(earlier.begin(), length, buffer.begin());
-            const Bytes expected = buffer;
-            internal::empty_and_refill(
-                {raw(emptied) + offset, raw(buffer), raw(source) + 3, keeps ? raw(kept) + 64 - offset : nullptr},
-                length, streaming);
-            std::rotate(emptied.begin(), emptied.begin() + offset, emptied.end());
-            EXPECT(emptied == expected);
-            expect_copied(buffer, 0);
-            if (keeps) expect_copied(kept, 64 - offset);
-          }
-          Bytes emptied(kRoom), buffer(kRoom), kept(kRoom);
-          internal::empty_and_refill({raw(emptied), raw(buffer), raw(earlier), raw(kept) + offset, raw(source) + 3},
-                                     length, streaming);
-          expect_copied(kept, offset);
-          EXPECT(std::equal(earlier.begin(), earlier.begin() + length, buffer.begin()));
-        }
-        for (const int streams : {0, 1, 3}) {
-          Bytes first(kRoom), second(kRoom);
-          internal::copy_to_each({{raw(first) + offset, streams > 0},
-                                  {raw(source) + 3, streams > 1},
-                                  {raw(second) + 64 - offset, streams > 2}},
-                                 raw(source) + 3, length);
-          expect_copied(first, offset);
-          expect_copied(second, 64 - offset);
-          EXPECT(source == original);
-        }
-        for (const int in_place : {-1, 0, 1}) {
-          Bytes first(kRoom), second(kRoom);
-          internal::copy_to_each({{in_place == 0 ? raw(source) + 3 : raw(first) + offset, false},
-                                  {in_place == 1 ? raw(source) + 3 : raw(second) + 64 - offset, false}},
-                                 raw(source) + 3, length);
-          if (in_place != 0) expect_copied(first, offset);
-          if (in_place != 1) expect_copied(second, 64 - offset);
-          EXPECT(source == original);
-        }
-      }
     }
   });
 }
