@@ -17,10 +17,14 @@ namespace {
 constexpr char kUsage[] =
     "Usage: meshcomm run -n 2 --bind-to-cores host_perf PART\n"
     "  cliffs   The worst step from a size to twice that size, from 8 B to 256 MiB\n"
+    "  offsets  Buffers at other places within a page beside ones at its start\n"
     "  dtypes   16-bit all-reduces beside float32\n"
     "  packing  Copying a strided view beside memcpy\n"
     "  dtensor  full_tensor and S(0) to S(1), for bench/compare\n"
     "  overlap  A started 16 MiB broadcast behind compute; run it unbound\n";
+
+constexpr const char* kPrograms[] = {"broadcast_perf", "all_gather_perf", "all_reduce_perf", "reduce_scatter_perf",
+                                     "alltoall_perf"};
 
 using Action = std::function<absl::Status()>;
 
@@ -70,8 +74,7 @@ absl::Status time_cliffs(const World& world, std::string& report) {
     const int64_t count = kLargest / 4 + world.size() + 1;
     MESHCOMM_ASSIGN_OR_RETURN(const Tensor in, filled(world, shared, {count}, DType::float32));
     MESHCOMM_ASSIGN_OR_RETURN(const Tensor out, filled(world, shared, {count}, DType::float32));
-    for (const char* program :
-         {"broadcast_perf", "all_gather_perf", "all_reduce_perf", "reduce_scatter_perf", "alltoall_perf"}) {
+    for (const char* program : kPrograms) {
       absl::StrAppendFormat(&report, "%-20s %s:", program, memory_name(shared));
       std::vector<std::pair<double, int64_t>> steps;
       for (int64_t bytes = 8; bytes < kLargest; bytes *= 2) {
@@ -90,6 +93,42 @@ absl::Status time_cliffs(const World& world, std::string& report) {
         absl::StrAppendFormat(&report, "  %4.2fx to %9d B", steps[worst].first, steps[worst].second);
       }
       report += '\n';
+    }
+  }
+  return absl::OkStatus();
+}
+
+constexpr int64_t kPage = 4096;
+
+// The part of `tensor` that starts `offset` bytes into a page.
+absl::StatusOr<Tensor> from_offset(const Tensor& tensor, int64_t offset) {
+  const auto skipped = static_cast<int64_t>((offset - reinterpret_cast<uintptr_t>(tensor.data())) % kPage) / 4;
+  return tensor.narrow(0, skipped, tensor.numel() - skipped);
+}
+
+absl::Status time_offsets(const World& world, std::string& report) {
+  // Of input and output: first against each other, then both against the slots. malloc gives multiples of 16.
+  std::vector<std::pair<int64_t, int64_t>> offsets = {{0, 0}, {0, 4}, {0, 16}, {0, 48}, {16, 0}, {48, 0}};
+  for (int64_t offset = 16; offset < kPage; offset += 64) offsets.emplace_back(offset, offset);
+  report = "program              memory    bytes  median  worst  at offsets\n";
+  for (const bool shared : {false, true}) {
+    for (const int64_t bytes : {8 << 10, 64 << 10, 1 << 20, 16 << 20}) {
+      MESHCOMM_ASSIGN_OR_RETURN(const Tensor in, filled(world, shared, {(bytes + kPage) / 4}, DType::float32));
+      MESHCOMM_ASSIGN_OR_RETURN(const Tensor out, filled(world, shared, in.shape(), DType::float32));
+      for (const char* program : kPrograms) {
+        std::vector<Action> actions;
+        for (const auto& [in_offset, out_offset] : offsets) {
+          MESHCOMM_ASSIGN_OR_RETURN(const Tensor from, from_offset(in, in_offset));
+          MESHCOMM_ASSIGN_OR_RETURN(const Tensor to, from_offset(out, out_offset));
+          MESHCOMM_ASSIGN_OR_RETURN(actions.emplace_back(),
+                                    collective_on(world, collective_of(program), from, to, bytes, true));
+        }
+        MESHCOMM_ASSIGN_OR_RETURN(const std::vector<double> times, time_beside(world, bytes, actions));
+        const auto worst = std::max_element(times.begin(), times.end()) - times.begin();
+        absl::StrAppendFormat(&report, "%-20s %s  %8d  %5.2fx  %4.2fx  %d, %d\n", program, memory_name(shared), bytes,
+                              median(times) / times[0], times[worst] / times[0], offsets[worst].first,
+                              offsets[worst].second);
+      }
     }
   }
   return absl::OkStatus();
@@ -213,11 +252,9 @@ absl::Status run(Part part) {
 }
 
 int run(const std::string& word) {
-  const std::map<std::string, Part> parts = {{"cliffs", time_cliffs},
-                                             {"dtypes", time_dtypes},
-                                             {"packing", time_packing},
-                                             {"dtensor", time_dtensor},
-                                             {"overlap", time_overlap}};
+  const std::map<std::string, Part> parts = {{"cliffs", time_cliffs},   {"offsets", time_offsets},
+                                             {"dtypes", time_dtypes},   {"packing", time_packing},
+                                             {"dtensor", time_dtensor}, {"overlap", time_overlap}};
   if (!parts.contains(word)) {
     const bool wants_help = word == "--help" || word == "-h";
     (wants_help ? std::cout : std::cerr) << kUsage;
