@@ -86,19 +86,25 @@ void stream_to_each(absl::Span<const CopyTarget> targets, const std::byte* from,
 
 template <bool kStreaming>
 HWY_INLINE void refill_by_lines(const Refill& refill, int64_t bytes) {
+  // A load waits for a recent store to the same place in any other page, and a stream takes long. In shorter turns,
+  // one copy's stores hold up the next one's loads, and a target just ahead of a source costs several times as much.
+  constexpr int64_t kTurn = kStreaming ? 1024 : 512;
   const auto [to, buffer, from, kept, kept_from] = refill;
   const int64_t shared = shared_lines_of(bytes);
   const int64_t head = std::min(bytes, bytes_to_next_line(to));
   const int64_t kept_head = std::min(bytes, bytes_to_next_line(kept));
-  for (int64_t at = 0; at < shared; at += kLine) {
-    __builtin_prefetch(from + at + 4096, 0, 2);  // The processor's own fetching falls behind among so many runs.
-    copy_lines<kStreaming>(to + head + at, buffer + head + at, kLine);
-    copy_lines<false>(buffer + head + at, from + head + at, kLine);
-    if (kept != nullptr) copy_lines<kStreaming>(kept + kept_head + at, kept_from + kept_head + at, kLine);
+  copy_bytes(to, buffer, head);
+  for (int64_t at = 0; at < shared; at += kTurn) {
+    const int64_t length = std::min(kTurn, shared - at);
+    for (int64_t line = at; line < at + length; line += kLine) {
+      __builtin_prefetch(from + line + 4096, 0, 2);  // The processor's own fetching falls behind among so many runs.
+      copy_lines<kStreaming>(to + head + line, buffer + head + line, kLine);
+    }
+    copy_lines<false>(buffer + at, from + at, length);
+    if (kept != nullptr) copy_lines<kStreaming>(kept + kept_head + at, kept_from + kept_head + at, length);
   }
-  copy_ends<kStreaming>(to, buffer, bytes);
-  copy_bytes(buffer, from, head);
-  copy_bytes(buffer + head + shared, from + head + shared, bytes - head - shared);
+  copy_by_lines<kStreaming>(to + head + shared, buffer + head + shared, bytes - head - shared);
+  copy_bytes(buffer + shared, from + shared, bytes - shared);
   if (kept != nullptr) copy_ends<kStreaming>(kept, kept_from, bytes);
 }
 

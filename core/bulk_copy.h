@@ -33,7 +33,7 @@ struct CopyTarget {
 // The source is fetched once, and stays in the nearest cache for the other targets. One of them may be the source.
 void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes);
 
-// Empties `buffer` to `to` and refills it from `from`, line by line, so that the fetching of the two overlaps.
+// Empties `buffer` to `to` and refills it from `from`, in short turns, so that the fetching of the two overlaps.
 struct Refill {
   std::byte* to;
   std::byte* buffer;
