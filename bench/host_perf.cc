@@ -107,9 +107,9 @@ absl::StatusOr<Tensor> from_offset(const Tensor& tensor, int64_t offset) {
 }
 
 absl::Status time_offsets(const World& world, std::string& report) {
-  // Of input and output: first against each other, then both against the slots. malloc gives multiples of 16.
-  std::vector<std::pair<int64_t, int64_t>> offsets = {{0, 0}, {0, 4}, {0, 16}, {0, 48}, {16, 0}, {48, 0}};
-  for (int64_t offset = 16; offset < kPage; offset += 64) offsets.emplace_back(offset, offset);
+  // Of input and output. They pass each other and the slots, 16 bytes into a line as malloc leaves them.
+  std::vector<std::pair<int64_t, int64_t>> offsets = {{0, 0}, {0, 4}, {0, 16}, {0, 48}, {0, 64}, {16, 0}, {48, 0}};
+  for (int64_t line = 0; line < kPage; line += 64) offsets.emplace_back((kPage - line) % kPage + 16, line + 16);
   report = "program              memory    bytes  median  worst  at offsets\n";
   for (const bool shared : {false, true}) {
     for (const int64_t bytes : {8 << 10, 64 << 10, 1 << 20, 16 << 20}) {
