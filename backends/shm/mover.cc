@@ -37,9 +37,11 @@ void Mover::reduce(absl::Span<const std::byte* const> inputs, absl::Span<const C
     }
   };
 
-  if (!any_streams) return reduce_stretch(0, bytes);
-  int64_t done = std::min(bytes, bytes_to_next_line(streamed->data)) >> element_bits << element_bits;
-  reduce_stretch(0, done);
+  // Streams need whole lines, and other stores are slower across two.
+  const std::byte* const aligned = any_streams ? streamed->data : targets.front().data;
+  int64_t done = std::min(bytes, bytes_to_next_line(aligned)) >> element_bits << element_bits;
+  if (done > 0) reduce_stretch(0, done);
+  if (!any_streams) return reduce_stretch(done, bytes - done);
   if (inputs.size() == 2 && targets.size() == 1) {
     done += stream_sum(streamed->data + done, inputs[0] + done, inputs[1] + done, bytes - done);
   }
