@@ -10,8 +10,8 @@ namespace meshcomm::internal::shm {
 
 // Collectives on tensors in the members' arenas. In one step the members show each other where their buffers are.
 // If those that the operation needs are all mapped, each member copies or reduces its share straight from the sources
-// to the targets, and a second step tells everyone that the buffers are theirs again. What a member
-// sends to itself is copied during that step.
+// to the targets, and a second step tells everyone that the buffers are theirs again. What a member sends to itself
+// is copied during that step.
 class MappedCollectives {
  public:
   MappedCollectives(Endpoint& endpoint, Steps& steps, Mover& mover)
