@@ -11,7 +11,8 @@ namespace meshcomm::internal {
 
 // Combines flat buffers element by element, in the order given, and stores the result in every output. An output
 // may be one of the inputs. 16-bit and 8-bit floats accumulate in float32 and are rounded once; avg is a sum and
-// one division; NaN wins in min and max. An element's result does not depend on its position or on `count`.
+// one division; NaN wins in min and max. An element's result does not depend on its position or on `count`,
+// but for which of several NaNs it keeps.
 struct Reduction {
   absl::Span<const std::byte* const> inputs;
   absl::Span<std::byte* const> outputs;

@@ -37,6 +37,8 @@ void Mover::reduce(absl::Span<const std::byte* const> inputs, absl::Span<const C
     }
   };
 
+  // With one target, other members may work out the same sums. To keep the same of two NaNs, all must cut them alike.
+  if (!any_streams && targets.size() == 1) return reduce_stretch(0, bytes);
   // Streams need whole lines, and other stores are slower across two.
   const std::byte* const aligned = any_streams ? streamed->data : targets.front().data;
   int64_t done = std::min(bytes, bytes_to_next_line(aligned)) >> element_bits << element_bits;

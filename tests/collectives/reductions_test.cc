@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <random>
@@ -43,6 +44,35 @@ TEST_CASE("avg in a group of one returns the input for every dtype and count") {
         EXPECT_OK(world.group().reduce_scatter(in, out, ReduceOp::avg));
         EXPECT_EQ(bytes_of(out), bytes);
       }
+    }
+  });
+}
+
+TEST_CASE("all ranks get the same bits, wherever in a cache line the tensor of each starts", "[cpu]") {
+  on_ranks(on_cpu(GENERATE(2, 3)), [](const World& world) {
+    const int rank = world.rank().value();
+    for (const DType dtype : {DType::float8_e5m2, DType::float16, DType::bfloat16, DType::float32, DType::complex128}) {
+      for_each_path(world, dtype, [&](const Tensor& whole) {
+        const int64_t count = std::max<int64_t>(whole.numel() - 16, 0);
+        const auto sum_at = [&](int64_t start, const Bytes& input) {
+          const Tensor tensor = VALUE(whole.narrow(0, count > 0 ? start : 0, count));
+          set_bytes(tensor, input);
+          EXPECT_OK(world.group().all_reduce(tensor));
+          return tensor;
+        };
+        Bytes input = random_bytes(count * size_of(dtype), rank);
+        for (uint8_t& byte : input) byte &= 0xbf;  // Finite in every dtype.
+        const Bytes aligned = bytes_of(sum_at(0, input));
+        EXPECT(bytes_of(sum_at(1 + 5 * rank, input)) == aligned);
+
+        // Which of two NaNs a sum keeps can depend on the loop that an element falls to.
+        std::fill(input.begin(), input.end(), 0xff);
+        for (size_t at = 0; at < input.size(); at += size_of(dtype)) input[at] -= rank;
+        const Tensor sum = sum_at(5 * rank, input);
+        const Bytes own = bytes_of(sum);
+        EXPECT_OK(world.group().broadcast(sum, GroupRank(0)));
+        EXPECT(bytes_of(sum) == own);
+      });
     }
   });
 }
