@@ -118,8 +118,8 @@ class ShmCommunicator final : public Communicator {
   // About how much memory the call goes through, over all members.
   int64_t footprint(OpKind kind) const {
     const int64_t members = endpoint_.size();
-    const bool all_pairs = kind == OpKind::all_gather || kind == OpKind::reduce_scatter || kind == OpKind::all_to_all;
-    return call_.largest * members * (kind == OpKind::broadcast ? 1 : all_pairs ? members + 1 : 2);
+    if (kind == OpKind::all_gather || kind == OpKind::all_to_all) return call_.largest * members * (members + 1);
+    return call_.largest * members * (kind == OpKind::broadcast ? 1 : kind == OpKind::reduce_scatter ? 3 : 2);
   }
 
   // Whether `member` has come to every call in which this one sent something.
