@@ -10,6 +10,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "tests/diagnosis/chaos_program.h"
@@ -143,7 +144,11 @@ class Run {
   void judge(const absl::Status& status, int rank) const {
     ++board_->failures;
     const Context context(status.ToString());
-    const std::string message(status.message());
+    std::string message(status.message());
+    // A leaver can say no goodbye to a rank on another host that has not linked to it yet.
+    if (chaos_.fault == Fault::leave) {
+      absl::StrReplaceAll({{" died or left before this rank first reached it", " left the world."}}, &message);
+    }
     const std::set<int> victim = {chaos_.victim};
     EXPECT(chaos_.fault != Fault::delay);
     if (chaos_.fault == Fault::cut) return judge_cut(status, rank);
