@@ -306,7 +306,7 @@ void cast(std::byte* to, DType to_dtype, const std::byte* from, DType from_dtype
     const std::byte* const source = from + begin * size_of(from_dtype);
     std::byte* const target = to + begin * size_of(to_dtype);
     if (from_dtype == DType::float64) {
-      std::memcpy(doubles, source, length * sizeof(double));
+      copy_bytes(reinterpret_cast<std::byte*>(doubles), source, length * size_of(from_dtype));
       for (int64_t at = 0; at < length; ++at) {
         floats[at] = to_dtype == DType::float32 ? static_cast<float>(doubles[at]) : round_to_odd(doubles[at]);
       }
@@ -315,7 +315,7 @@ void cast(std::byte* to, DType to_dtype, const std::byte* from, DType from_dtype
     }
     if (to_dtype == DType::float64) {
       std::copy_n(floats, length, doubles);
-      std::memcpy(target, doubles, length * sizeof(double));
+      copy_bytes(target, reinterpret_cast<const std::byte*>(doubles), length * size_of(to_dtype));
     } else {
       with_narrow_format(to_dtype, [&](auto format) { narrow(format, target, floats, length); });
     }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "meshcomm/core/bulk_copy.h"
+
 namespace meshcomm::internal::tiered {
 namespace {
 
@@ -217,9 +219,9 @@ bool Network::advance_recvs(int id, Peer& peer) {
       break;
     }
     if (envelope.enclosed) {
-      const char* next = envelope.enclosed->data();
+      const auto* next = reinterpret_cast<const std::byte*>(envelope.enclosed->data());
       for (const absl::Span<std::byte> part : message.parts) {
-        std::memcpy(part.data(), std::exchange(next, next + part.size()), part.size());
+        copy_bytes(part.data(), std::exchange(next, next + part.size()), std::ssize(part));
       }
       took_enclosed = true;
     } else if (peer.connection == Connection::connected) {
