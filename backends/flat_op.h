@@ -24,6 +24,7 @@ enum class OpKind : uint8_t {
   recv,
   barrier,
 };
+inline constexpr int kOpKinds = static_cast<int>(OpKind::barrier) + 1;
 
 constexpr const char* name_of(OpKind kind) {
   constexpr const char* kNames[] = {"broadcast", "all_reduce", "reduce", "all_gather", "reduce_scatter", "all_to_all",

@@ -8,6 +8,7 @@
 #include "meshcomm/backends/gloo/connections.h"
 #include "meshcomm/collectives/direct_call.h"
 #include "meshcomm/collectives/nvtx_range.h"
+#include "meshcomm/collectives/op_rules.h"
 #include "meshcomm/collectives/trace_writer.h"
 #include "meshcomm/collectives/world_state.h"
 #include "meshcomm/core/errors.h"
@@ -96,8 +97,21 @@ void Channel::add_to(Activity& activity) {
       absl::StrCat("another thread is in a call on ", roster_.describe(), ". Give each thread a group of its own."));
 }
 
-[[gnu::flatten]] absl::Status Channel::run(const OpView& op, const CallOptions& options, const CallSource& source) {
-  return run_one(op, options.label, options, source, direct_);
+absl::Status Channel::run(const OpView& op, const CallOptions& options, const CallSource& source) {
+  const Turn turn(*this);
+  return turn.granted() ? run_one_in_turn(op, options, source) : refuse_as_busy(!is_point_to_point(op.kind));
+}
+
+[[gnu::flatten, gnu::hot]] absl::Status Channel::run_one_in_turn(const OpView& op, const CallOptions& options,
+                                                                 const CallSource& source) {
+  const auto is_flat = [](const TensorState* tensor) {
+    return tensor == nullptr || (tensor->contiguous && tensor->device.is_cpu());
+  };
+  const bool is_direct = can_run_directly(options) && op_rules::check(op, roster_, direct_).ok() &&
+                         is_flat(direct_.in) && is_flat(direct_.out) &&
+                         !(is_point_to_point(op.kind) && direct_.peer == roster_.rank());
+  return is_direct ? run_directly(op, direct_, options.label, source.origin, options)
+                   : run_in_turn({&op, 1}, options, source);
 }
 
 absl::Status Channel::run(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source) {

@@ -74,10 +74,11 @@ class Channel : public std::enable_shared_from_this<Channel> {
  private:
   class Turn;
 
-  // For a call that needs nothing but its checks: one operation on gapless CPU tensors, on a group in good order.
-  inline bool can_run_directly(const OpView& op, const CallOptions& options, CheckedOp& checked);
-  inline absl::Status run_one(const OpView& op, std::string_view label, const CallOptions& options,
-                              const CallSource& source, CheckedOp& checked);
+  // Whether the group is in such good order that one operation on gapless CPU tensors needs nothing but its checks.
+  inline bool can_run_directly(const CallOptions& options);
+  inline absl::Status run_directly(const OpView& op, const CheckedOp& checked, std::string_view label,
+                                   const Origin& origin, const CallOptions& options);
+  absl::Status run_one_in_turn(const OpView& op, const CallOptions& options, const CallSource& source);
   absl::Status run_in_turn(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source);
   // Checks and fingerprints a call, or refuses it.
   absl::Status admit(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source, Batch& batch);

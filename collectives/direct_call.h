@@ -4,7 +4,7 @@
 
 #include "meshcomm/collectives/channel.h"
 #include "meshcomm/collectives/op_forms.h"
-#include "meshcomm/collectives/op_rules.h"
+#include "meshcomm/collectives/plain_op.h"
 
 namespace meshcomm::internal {
 
@@ -27,31 +27,19 @@ class Channel::Turn {
   const bool granted_;
 };
 
-inline bool Channel::can_run_directly(const OpView& op, const CallOptions& options, CheckedOp& checked) {
-  if (!takes_direct_calls_ || world_.closed || health_.failed() || !progress_.idle() || world_.fork.in_child())
-    return false;
-  if (unnoted_refusals_ != 0 || !has_valid_timeout(options) || !op_rules::check(op, roster_, checked).ok())
-    return false;
-  const auto is_flat = [](const TensorState* tensor) {
-    return tensor == nullptr || (tensor->contiguous && tensor->device.is_cpu());
-  };
-  return is_flat(checked.in) && is_flat(checked.out) && !(is_point_to_point(op.kind) && checked.peer == roster_.rank());
+inline bool Channel::can_run_directly(const CallOptions& options) {
+  return takes_direct_calls_ && !world_.closed && !health_.failed() && progress_.idle() && !world_.fork.in_child() &&
+         unnoted_refusals_ == 0 && has_valid_timeout(options);
 }
 
-inline absl::Status Channel::run_one(const OpView& op, std::string_view label, const CallOptions& options,
-                                     const CallSource& source, CheckedOp& checked) {
-  const Turn turn(*this);
-  if (!turn.granted()) [[unlikely]]
-    return refuse_as_busy(!is_point_to_point(op.kind));
-  // A copy, so that the compiler need not keep `op` in memory.
-  if (!can_run_directly(op, options, checked)) [[unlikely]]
-    return run_in_turn({OpView(op)}, options, source);
-
+inline absl::Status Channel::run_directly(const OpView& op, const CheckedOp& checked, std::string_view label,
+                                          const Origin& origin, const CallOptions& options) {
   CallRecord record;
-  write_record(op, checked, label, source.origin, chains_, record);
+  write_record_but_shape(op, checked, label, origin, chains_, record);
+  const Dims shape = shape_of(checked);
   write_flat(record, checked, buffer_of(checked.in), buffer_of(checked.out), direct_flat_);
   traffic_.add(direct_flat_);
-  recorder_.note(record);
+  recorder_.note(record, shape);
   const CallContext call{options.timeout ? *options.timeout : world_.timeout};
   executing_.store(true, std::memory_order_relaxed);
   absl::Status status = host_communicator_->run({&direct_flat_, 1}, call);
@@ -63,9 +51,14 @@ inline absl::Status Channel::run_one(const OpView& op, std::string_view label, c
 
 inline absl::Status Channel::run_inlined(const OpView& op, const CallOptions& options) {
   static constexpr CallSource kFromUser;
-  if (!options.label.empty()) return run(OpView(op), options, kFromUser);
+  const Turn turn(*this);
+  if (!turn.granted()) [[unlikely]]
+    return refuse_as_busy(!is_point_to_point(op.kind));
   CheckedOp checked;
-  return run_one(op, {}, options, kFromUser, checked);
+  if (can_run_directly(options) && options.label.empty() && check_plain_op(op, roster_, checked)) [[likely]]
+    return run_directly(op, checked, {}, kFromUser.origin, options);
+  // A copy, so that the compiler need not keep `op` in memory.
+  return run_one_in_turn(OpView(op), options, kFromUser);
 }
 
 }  // namespace meshcomm::internal

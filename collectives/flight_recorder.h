@@ -32,6 +32,10 @@ class FlightRecorder {
   explicit FlightRecorder(bool is_timed);
 
   void note(const CallRecord& record) {
+    note(record, {record.shape, std::min<size_t>(record.dims, CallRecord::kDims)});
+  }
+  // For a record whose own shape was not filled in.
+  void note(const CallRecord& record, Dims shape) {
     const uint64_t index = noted_.load(std::memory_order_relaxed);
     Entry& entry = ring_[index & mask_];
     // Release, so that a reader who sees a new word also sees that its place has been given up.
@@ -44,8 +48,8 @@ class FlightRecorder {
     store(offsetof(CallRecord, peer), word_of(static_cast<uint32_t>(record.peer), record.refusals));
     store(offsetof(CallRecord, kind), word_of(record.kind, record.dtype, record.reduce, record.dims, record.on_cuda,
                                               record.uneven, record.label_is_cut, record.label_bytes));
-    for (size_t dim = 0; dim < std::min<size_t>(record.dims, CallRecord::kDims); ++dim) {
-      store(offsetof(CallRecord, shape) + dim * sizeof(int64_t), record.shape[dim]);
+    for (size_t dim = 0; dim < CallRecord::kDims && dim < shape.size(); ++dim) {
+      store(offsetof(CallRecord, shape) + dim * sizeof(int64_t), shape[dim]);
     }
     for (size_t at = 0; at < record.label_bytes; at += sizeof(uint64_t)) {
       uint64_t letters = 0;
@@ -72,17 +76,13 @@ class FlightRecorder {
     std::atomic<uint64_t> words[kWords];
   };
 
-  // Adjacent fields as they lie in memory. Loading them as one word, just after they were stored, stalls the processor.
+  // Adjacent fields as they lie in memory, which they need not have reached.
   template <class... Fields>
   static uint64_t word_of(Fields... fields) {
     static_assert((sizeof(Fields) + ...) == sizeof(uint64_t) && std::endian::native == std::endian::little);
     uint64_t word = 0;
     int shift = 0;
-    const auto add = [&](uint64_t field, int bits) {
-      if (!__builtin_constant_p(field)) asm("" : "+r"(field));  // Or the compiler would join the loads after all.
-      word |= field << std::exchange(shift, shift + bits);
-    };
-    (add(static_cast<uint64_t>(fields), 8 * sizeof(Fields)), ...);
+    ((word |= static_cast<uint64_t>(fields) << std::exchange(shift, shift + 8 * int{sizeof(Fields)})), ...);
     return word;
   }
 

@@ -2,6 +2,8 @@
 // backend. They are written field by field and inline, since a small call takes only some tens of nanoseconds.
 #pragma once
 
+#include <algorithm>
+
 #include "meshcomm/collectives/chains.h"
 #include "meshcomm/collectives/group_access.h"
 #include "meshcomm/collectives/op_checks.h"
@@ -15,9 +17,14 @@ inline void write_label(std::string_view label, CallRecord& record) {
                                   record.label_is_cut ? label.size() - CallRecord::kLabelBytes : 0);
 }
 
-// Adds the operation to its chain. A label on the operation itself takes the place of the call's.
-inline void write_record(const OpView& op, const CheckedOp& checked, std::string_view label, const Origin& origin,
-                         Chains& chains, CallRecord& record) {
+inline Dims shape_of(const CheckedOp& checked) {
+  return checked.sample != nullptr ? Dims(checked.sample->shape) : Dims();
+}
+
+// Adds the operation to its chain. A label on the operation itself takes the place of the call's. Without the shape,
+// the record can stay in registers.
+inline void write_record_but_shape(const OpView& op, const CheckedOp& checked, std::string_view label,
+                                   const Origin& origin, Chains& chains, CallRecord& record) {
   const TensorState* const sample = checked.sample;
   record.origin = origin.name;
   const uint32_t peer = checked.peer.value();
@@ -29,9 +36,7 @@ inline void write_record(const OpView& op, const CheckedOp& checked, std::string
   record.uneven = !checked.in_counts.empty() || !checked.out_counts.empty();
   record.label_is_cut = false;
   record.label_bytes = 0;
-  const Dims shape = sample != nullptr ? Dims(sample->shape) : Dims();
-  record.dims = shape.size();
-  for (size_t dim = 0; dim < CallRecord::kDims && dim < shape.size(); ++dim) record.shape[dim] = shape[dim];
+  record.dims = shape_of(checked).size();
 
   // A send and its recv must hash alike.
   const bool paired = is_point_to_point(op.kind);
@@ -47,6 +52,13 @@ inline void write_record(const OpView& op, const CheckedOp& checked, std::string
   // Three products side by side, where mix() would be three in a row. The chain mixes their sum.
   chains.append(naming * 0x9e3779b97f4a7c15 + facts * 0xbf58476d1ce4e5b9 + checked.shape_hash * 0x94d049bb133111eb,
                 record);
+}
+
+inline void write_record(const OpView& op, const CheckedOp& checked, std::string_view label, const Origin& origin,
+                         Chains& chains, CallRecord& record) {
+  write_record_but_shape(op, checked, label, origin, chains, record);
+  const Dims shape = shape_of(checked);
+  std::copy_n(shape.begin(), std::min<size_t>(shape.size(), CallRecord::kDims), record.shape);
 }
 
 inline std::byte* buffer_of(const TensorState* tensor) {

@@ -29,7 +29,7 @@ class TrafficMeter {
 
   Traffic total() const {
     Traffic traffic;
-    for (int index = 0; index < kKinds; ++index) {
+    for (int index = 0; index < kOpKinds; ++index) {
       for (const bool is_root : {false, true}) {
         const auto kind = static_cast<OpKind>(index);
         const Tally& tally = tallies_[index][is_root];
@@ -43,8 +43,6 @@ class TrafficMeter {
   }
 
  private:
-  static constexpr int kKinds = static_cast<int>(OpKind::barrier) + 1;
-
   struct Tally {
     int64_t operations = 0;
     int64_t own = 0;                        // Bytes in this member's piece.
@@ -65,7 +63,7 @@ class TrafficMeter {
 
   const GroupRank rank_;
   const int members_;
-  Tally tallies_[kKinds][2];
+  Tally tallies_[kOpKinds][2];
 };
 
 }  // namespace meshcomm::internal
