@@ -34,6 +34,10 @@ add_library(meshcomm::meshcomm ALIAS meshcomm)
 set_target_properties(meshcomm PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_compile_features(meshcomm PUBLIC cxx_std_20)
 target_compile_options(meshcomm PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
+# GCC writes a copy whose length it can bound as a string instruction, which is slow to start and can stall on Zen 3.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  target_compile_options(meshcomm PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-mstringop-strategy=libcall>)
+endif()
 target_include_directories(meshcomm PUBLIC $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>
                                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(meshcomm

@@ -14,6 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 # It takes about two thirds of the time of the default release of Debian 12.
 LLVM = 22
+GCC_ONLY_FLAG = "-mstringop-strategy=libcall"
 
 
 def project_inputs(build: Path) -> dict[Path, list[Path]]:
@@ -74,7 +75,7 @@ def main() -> int:
     arguments.stamps.mkdir(parents=True, exist_ok=True)
 
     inputs = project_inputs(arguments.build)
-    commands = json.loads((arguments.build / "compile_commands.json").read_text())
+    commands = json.loads((arguments.build / "compile_commands.json").read_text().replace(GCC_ONLY_FLAG, ""))
     sources = sorted({Path(command["file"]).resolve() for command in commands if command["file"].endswith(".cc")})
     stamps = {
         source: arguments.stamps / stamp_name(inputs.get(source, [source]))

@@ -1,5 +1,6 @@
 #include "meshcomm/backends/shm/distance.h"
 
+#include <bit>
 #include <chrono>
 #include <utility>
 
@@ -8,13 +9,12 @@
 namespace meshcomm::internal::shm {
 namespace {
 
-constexpr int kHops = 6;
-
 double nanoseconds_to_follow(const Trail& trail) {
   // The first stop is not timed, since it may also miss the TLB.
   uint32_t stop = trail.stops[0].next.load(std::memory_order_acquire);
   const auto began = std::chrono::steady_clock::now();
-  for (int hop = 0; hop < kHops; ++hop) stop = trail.stops[stop % Trail::kStops].next.load(std::memory_order_acquire);
+  for (int hop = 0; hop < Distance::kHops; ++hop)
+    stop = trail.stops[stop % Trail::kStops].next.load(std::memory_order_acquire);
   return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - began).count();
 }
 
@@ -24,12 +24,13 @@ double far_nanoseconds = 85;  // About one fetch from memory.
 
 // In a new order each time, which no prefetcher can learn.
 void Distance::lay_trail(Trail& own) {
+  random_ = mix(random_, 0);
+  // With such a factor and an odd term, the series comes to every stop before it repeats one.
+  static_assert(std::has_single_bit(unsigned{Trail::kStops}));
+  const uint32_t factor = (random_ >> 32) * 8 + 5, term = random_ | 1;
   uint32_t stop = 0;
-  uint64_t visited = 1;
   for (int hop = 0; hop <= kHops; ++hop) {
-    uint32_t next = 0;
-    while ((visited >> next & 1) != 0) next = (random_ = mix(random_, 0)) % Trail::kStops;
-    visited |= uint64_t{1} << next;
+    const uint32_t next = (stop * factor + term) % Trail::kStops;
     own.stops[stop].next.store(next, std::memory_order_relaxed);
     stop = next;
   }

@@ -20,6 +20,7 @@ class Distance {
   // Measuring costs up to a microsecond, so in a run of messages that take only a few, most skip it.
   static constexpr bool is_due(uint64_t message, int64_t bytes) { return message % 32 < 2 || bytes >= 4 * kSlotBytes; }
   static constexpr int kCallsForEachSample = 64;  // In passing.
+  static constexpr int kHops = 6;                 // That are timed.
 
   void lay_trail(Trail& own);
   // After the peer has laid `theirs`.

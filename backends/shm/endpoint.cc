@@ -31,7 +31,6 @@ Endpoint::Endpoint(Membership membership, GroupMonitor& monitor)
       spins_(membership_.crowded ? 0 : kSpins),
       ports_(reinterpret_cast<Port*>(membership_.segment->data())),
       lanes_(reinterpret_cast<Lane*>(ports_ + size_)) {
-  for (int distance = 1; distance < size_; ++distance) peer_ports_.push_back(&port(after(distance)));
   // So that no wait allocates.
   awaited_.reserve(2 * size_);
   held_up_.reserve(2 * size_);

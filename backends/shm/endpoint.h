@@ -32,6 +32,7 @@ class Endpoint {
 
   Port& port(int member) const { return ports_[member]; }
   Port& own_port() const { return own_port_; }
+  Port& next_port() const { return next_port_; }  // In a pair, the other's.
   Lane& lane(int sender, int receiver) const { return lanes_[sender * size_ + receiver]; }
   GroupMonitor& monitor() const { return monitor_; }
 
@@ -66,13 +67,22 @@ class Endpoint {
     return spin_until(ready) ? absl::OkStatus() : yield_then_sleep(kAnyone, list_awaited, ready);
   }
 
+  // Polls that overlap are thrown away at a cost when the line changes. A pause keeps them apart too, and spares the
+  // core's other thread, but it lasts a third of a small call.
+  static void finish_poll() {
+#ifdef __x86_64__
+    __builtin_ia32_lfence();
+#endif
+  }
+
   // For `list_awaited` to say which operation it is that waits.
   void note_held_up(uint64_t fingerprint) { held_up_.push_back(fingerprint); }
 
   // To be called after a store that `peer` may be waiting for.
   void wake(int peer) const { wake(port(peer)); }
   void wake_peers() const {
-    for (Port* const peer : peer_ports_) wake(*peer);
+    wake(next_port_);
+    for (int distance = 2; distance < size_; ++distance) wake(after(distance));
   }
 
   // A peer that has failed may have reused the memory that this member was copying. To be called after the copy.
@@ -95,14 +105,6 @@ class Endpoint {
     return true;
   }
 
-  // Polls that overlap are thrown away at a cost when the line changes. A pause keeps them apart too, and spares the
-  // core's other thread, but it lasts a fifth of a small call.
-  static void finish_poll() {
-#ifdef __x86_64__
-    __builtin_ia32_lfence();
-#endif
-  }
-
   absl::Status await_in_collective(int peer, absl::FunctionRef<bool()> ready);
   absl::Status yield_then_sleep(uint32_t token, ListAwaited list_awaited, absl::FunctionRef<bool()> ready);
   // True when ready, false to sleep on, or the reason to stop.
@@ -119,8 +121,8 @@ class Endpoint {
   const int rank_, size_, spins_;
   Port* const ports_;
   Port& own_port_ = ports_[rank_];
+  Port& next_port_ = ports_[after(1)];
   Lane* const lanes_;
-  std::vector<Port*> peer_ports_;
   uint64_t calls_ = 0;
   const CallContext* call_ = nullptr;
   std::optional<absl::Duration> began_;  // On the steady clock: the start of the call's first slow wait.

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "meshcomm/backends/flat_op.h"
 #include "meshcomm/backends/shm/tuning.h"
 #include "meshcomm/core/bulk_copy.h"
+#include "meshcomm/core/few_bytes.h"
 #include "meshcomm/core/reduction.h"
 #include "meshcomm/core/strands.h"
 
@@ -18,6 +20,16 @@ class Mover {
   void copy(std::byte* to, const std::byte* from, int64_t bytes, bool streaming = false) {
     if (to != from) bytes_read_ += bytes;
     copy_bytes(to, from, bytes, streaming);
+  }
+
+  // See with_few_bytes().
+  template <class Use>
+  void with_few(const std::byte* from, int64_t bytes, Use use) {
+    bytes_read_ += bytes;
+    with_few_bytes(from, bytes, use);
+  }
+  void copy_few(std::byte* to, const std::byte* from, int64_t bytes) {
+    if (to != from) with_few(from, bytes, [to](auto write) { write(to); });
   }
 
   // A copy that may be long, and whose lines are seldom in this core's own cache.
@@ -49,6 +61,12 @@ class Mover {
     job_.dtype = op.dtype;
     job_.op = op.reduce;
     kernel_ = reduce_kernel(op.dtype, op.reduce);
+  }
+
+  // A kernel that converts its elements takes so many instructions a line that it would fetch them almost one by one.
+  static void prefetch_input(const std::byte* piece, int64_t bytes) {
+    if (bytes <= kLine) return;
+    for (int64_t at = 0; at < std::min(bytes, kPrefetchedInputBytes); at += kLine) __builtin_prefetch(piece + at);
   }
 
   void reduce_few(absl::Span<const std::byte* const> inputs, absl::Span<std::byte* const> outputs, int64_t count) {

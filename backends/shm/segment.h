@@ -29,14 +29,21 @@ inline constexpr int64_t kEnvelopeBytes = 1024;
 inline constexpr int64_t kUnmapped = -1;
 
 inline constexpr int64_t kBesideStampBytes = kLine - sizeof(uint64_t);
+inline constexpr int kSpareStamps = 3;
 
-struct alignas(kApart) Slot {
+struct alignas(kLine) StampLine {
   std::atomic<uint64_t> stamp;  // The call's fingerprint plus the step's number, stored after the payload.
   std::byte beside_stamp[kBesideStampBytes];
+};
+
+struct alignas(kApart) Slot {
+  struct alignas(kApart) : StampLine {
+  } spares[kSpareStamps];  // See Steps.
+  StampLine head;
   std::byte aligned[kSlotBytes];
 
   // A payload that fits arrives in the same cache line as its stamp.
-  std::byte* payload(int64_t bytes) { return bytes <= kBesideStampBytes ? beside_stamp : aligned; }
+  std::byte* payload(int64_t bytes) { return bytes <= kBesideStampBytes ? head.beside_stamp : aligned; }
 };
 
 // Where the piece for `reader` is in a slot that has one for each of the writer's peers.

@@ -4,6 +4,7 @@
 #include "meshcomm/backends/shm/distance.h"
 #include "meshcomm/backends/shm/inline_collectives.h"
 #include "meshcomm/backends/shm/mapped_collectives.h"
+#include "meshcomm/backends/shm/pair_collectives.h"
 #include "meshcomm/backends/shm/piped_collectives.h"
 #include "meshcomm/backends/shm/point_to_point.h"
 #include "meshcomm/backends/shm/traded_collectives.h"
@@ -17,13 +18,9 @@ class ShmCommunicator final : public Communicator {
  public:
   ShmCommunicator(Membership membership, GroupMonitor& monitor) : endpoint_(std::move(membership), monitor) {}
 
-  [[gnu::flatten]] absl::Status run(absl::Span<const FlatOp> batch, const CallContext& call) override {
+  absl::Status run(absl::Span<const FlatOp> batch, const CallContext& call) override {
     endpoint_.begin_call(call);
-    absl::Status status =
-        batch.size() == 1 && !is_point_to_point(batch[0].kind) ? run_collective(batch[0]) : run_batch(batch);
-    if (!status.ok()) [[unlikely]]
-      give_up(batch);
-    return status;
+    return batch.size() == 1 ? run_op(batch[0]) : run_batch(batch);
   }
 
   void abort() override { endpoint_.close(PortState::failed); }
@@ -42,31 +39,59 @@ class ShmCommunicator final : public Communicator {
     return peer ? endpoint_.monitor().report_disagreement(GroupRank(*peer), Chain::collectives) : absl::OkStatus();
   }
 
-  Cost cost() const { return {steps_.taken(), mover_.bytes_read(), steps_.bytes_prefetched(), poll_delay_.delays()}; }
+  Cost cost() const { return {steps_.taken(), mover_.bytes_read(), steps_.bytes_prefetched()}; }
 
  private:
-  [[gnu::noinline]] void give_up(absl::Span<const FlatOp> batch) {
+  using Runner = absl::Status (*)(ShmCommunicator&, const FlatOp&);
+
+  // A small call's time goes in instructions, so there is a function for each kind, and one jump to reach it.
+  template <auto kShortPath, size_t... kKinds>
+  static const Runner* runners(std::index_sequence<kKinds...>) {
+    static constexpr Runner kRunners[] = {run_kind<kShortPath, static_cast<OpKind>(kKinds)>...};
+    return kRunners;
+  }
+
+  absl::Status run_op(const FlatOp& op) { return runners_[static_cast<int>(op.kind)](*this, op); }
+
+  template <auto kShortPath, OpKind kKind>
+  [[gnu::flatten, gnu::hot]] static absl::Status run_kind(ShmCommunicator& self, const FlatOp& op) {
+    absl::Status status = self.take_path<kKind>(self.*kShortPath, op);
+    if (!status.ok()) [[unlikely]]
+      self.give_up({&op, 1});
+    return status;
+  }
+
+  // Picks the path from what all members know.
+  template <OpKind kKind, class ShortPath>
+  absl::Status take_path(ShortPath& short_path, const FlatOp& op) {
+    if constexpr (is_point_to_point(kKind)) {
+      return point_to_point_.run({&op, 1});
+    } else {
+      steps_.begin_call(op.fingerprint);
+      const int64_t bytes = op.count * size_of(op.dtype);
+      if constexpr (kKind == OpKind::barrier) {
+        return steps_.barrier();
+      } else {
+        return short_path.can_run(op, bytes) ? short_path.template run<kKind>(op, bytes) : run_larger(op, bytes);
+      }
+    }
+  }
+
+  [[gnu::cold, gnu::noinline]] void give_up(absl::Span<const FlatOp> batch) {
     abort();
     for (const FlatOp& op : batch) endpoint_.own_arena().quarantine(op.out);
   }
 
   [[gnu::noinline]] absl::Status run_batch(absl::Span<const FlatOp> batch) {
+    absl::Status status;
     bool has_point_to_point = false;
     for (const FlatOp& op : batch) {
-      if (is_point_to_point(op.kind)) {
-        has_point_to_point = true;
-      } else {
-        MESHCOMM_RETURN_IF_ERROR(run_collective(op));
-      }
+      has_point_to_point |= is_point_to_point(op.kind);
+      if (status.ok() && !is_point_to_point(op.kind)) status = run_op(op);
     }
-    return has_point_to_point ? point_to_point_.run(batch) : absl::OkStatus();
-  }
-
-  // Picks the path from what all members know.
-  absl::Status run_collective(const FlatOp& op) {
-    steps_.begin_call(op.fingerprint);
-    const int64_t bytes = op.count * size_of(op.dtype);
-    return inline_.can_run(op, bytes) ? inline_.run(op, bytes) : run_larger(op, bytes);
+    if (status.ok() && has_point_to_point) status = point_to_point_.run(batch);
+    if (!status.ok()) give_up(batch);
+    return status;
   }
 
   [[gnu::noinline]] absl::Status run_larger(const FlatOp& op, int64_t bytes) {
@@ -141,12 +166,15 @@ class ShmCommunicator final : public Communicator {
   Trays trays_{endpoint_};
   Distance distance_;
   Distance short_calls_distance_;  // Apart, since a trail that is followed late may have left its cache.
-  PollDelay poll_delay_{endpoint_, steps_, short_calls_distance_};
-  InlineCollectives inline_{endpoint_, steps_, mover_, trays_, poll_delay_};
+  InlineCollectives inline_{endpoint_, steps_, mover_};
+  PairCollectives pair_{endpoint_, steps_, mover_, trays_};
   PipedCollectives piped_{endpoint_, steps_, mover_};
   TradedCollectives traded_{endpoint_, steps_, mover_, trays_};
   MappedCollectives mapped_{endpoint_, steps_, mover_};
   PointToPoint point_to_point_{endpoint_};
+  const Runner* const runners_ = endpoint_.size() == 2
+                                     ? runners<&ShmCommunicator::pair_>(std::make_index_sequence<kOpKinds>())
+                                     : runners<&ShmCommunicator::inline_>(std::make_index_sequence<kOpKinds>());
   Collective call_;
   uint64_t calls_minding_distance_ = 0;
 };

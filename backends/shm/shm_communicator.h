@@ -29,7 +29,6 @@ struct Cost {
   uint64_t steps;
   int64_t bytes_read;        // By its copies and reductions.
   int64_t bytes_prefetched;  // Of its own slots.
-  int64_t polls_delayed;
 };
 Cost cost_so_far(const Communicator& communicator);
 

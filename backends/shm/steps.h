@@ -20,9 +20,16 @@ namespace meshcomm::internal::shm {
 //  - A reader waits for the stamp that its own fingerprint gives. A member that made a different call never shows
 //    that stamp, so no wrong payload is ever read.
 //  - Every member consumes every step, in order, whether or not it reads it.
+//
+// A writer that has taken its stamp's line back in good time can publish with one trip of that line. But a poll that
+// comes just before the store takes the line away again, and then it makes three, which puts the two members out of
+// step for the next call too. So in a pair the writer repeats the stamp on a few spare lines, and the reader polls each
+// of those only once. The spares are a shortcut: either member may leave them out.
 class Steps {
  public:
-  explicit Steps(Endpoint& endpoint) : endpoint_(endpoint), consumed_by_(endpoint.size()) {}
+  explicit Steps(Endpoint& endpoint) : endpoint_(endpoint), consumed_by_(endpoint.size()) {
+    for (int index = 0; index < kSlots; ++index) own_slots_[index] = &endpoint.own_port().slots[index];
+  }
 
   void begin_call(uint64_t fingerprint) {
     fingerprint_ = fingerprint;
@@ -35,7 +42,7 @@ class Steps {
 
   absl::Status claim(uint64_t step) { return step < claimable_below_ ? absl::OkStatus() : await_readers(step); }
 
-  Slot& own_slot(uint64_t step) const { return endpoint_.own_port().slots[step % kSlots]; }
+  Slot& own_slot(uint64_t step) const { return *own_slots_[step % kSlots]; }
   Slot& slot(int member, uint64_t step) const { return endpoint_.port(member).slots[step % kSlots]; }
 
   // Takes a slot's lines back from their last readers while there is time, since the next message is often as long.
@@ -43,29 +50,54 @@ class Steps {
   // walks the page tables and finds nothing.
   void prepare_to_write(uint64_t step, int64_t bytes) {
     if (bytes <= kBesideStampBytes || bytes > kSmallestChunkBytes) return;
-    const int64_t lent = std::min(bytes, slot_uses_[step % kSlots].longest_payload);
+    const int64_t lent = std::min(bytes, longest_payloads_[step % kSlots]);
     for (int64_t at = 0; at < lent; at += kLine) __builtin_prefetch(own_slot(step).aligned + at, 1);
     bytes_prefetched_ += lent;
   }
 
   // `payload_bytes` is how much of the slot was filled, if prepare_to_write() is to take that back.
   void publish(uint64_t step, int64_t payload_bytes = 0) {
-    own_slot(step).stamp.store(fingerprint_ + step, std::memory_order_release);
-    SlotUse& use = slot_uses_[step % kSlots];
-    use = {true, std::max(use.longest_payload, payload_bytes)};
+    int64_t& longest = longest_payloads_[step % kSlots];
+    longest = std::max(longest, payload_bytes);
+    stamp(step, [](std::byte*) {});
+  }
+
+  // For a payload that fits beside the stamp, and so goes on every line that has one. write() fills that place.
+  template <class Write>
+  void stamp(uint64_t step, Write write) {
+    const uint64_t stamp = fingerprint_ + step;
+    const auto fill = [&](StampLine& line) {
+      write(line.beside_stamp);
+      line.stamp.store(stamp, std::memory_order_release);
+    };
+    // Stores leave in order, so those lines go first that the reader is least likely to have taken.
+    Slot& slot = own_slot(step);
+    fill(slot.head);
+    if (uses_spares_) {
+#pragma GCC unroll 4
+      for (int spare = kSpareStamps - 1; spare >= 0; --spare) fill(slot.spares[spare]);
+    }
+    stamped_slots_ |= 1U << step % kSlots;
     last_call_sent_ = endpoint_.collectives_entered();
     endpoint_.wake_peers();
     prepare_to_publish(step + kSlots / 2);
   }
 
-  absl::Status await(int peer, uint64_t step) {
-    const auto is_stamped = [stamp = &slot(peer, step).stamp, expected = fingerprint_ + step] {
-      return stamp->load(std::memory_order_acquire) == expected;
-    };
-    MESHCOMM_RETURN_IF_ERROR(endpoint_.await(peer, is_stamped));
+  // `line` becomes the one that showed the stamp, for a payload that the peer gave to stamp().
+  absl::Status await(int peer, uint64_t step, const StampLine*& line) {
+    const Slot& theirs = slot(peer, step);
+    const uint64_t expected = fingerprint_ + step;
+    line = uses_spares_ ? &theirs.spares[0] : &theirs.head;
+    if (line->stamp.load(std::memory_order_acquire) != expected) [[unlikely]] {
+      MESHCOMM_ASSIGN_OR_RETURN(line, keep_polling(peer, theirs, expected));
+    }
     // It is in this call, so it is done with the earlier ones. Knowing that spares claim() a cache miss.
     consumed_by_[peer] = std::max(consumed_by_[peer], call_start_);
     return absl::OkStatus();
+  }
+  absl::Status await(int peer, uint64_t step) {
+    const StampLine* line = nullptr;
+    return await(peer, step, line);
   }
 
   absl::Status await_all(uint64_t step) {
@@ -76,7 +108,7 @@ class Steps {
   }
 
   void consume_below(uint64_t step) {
-    endpoint_.own_port().consumed.store(step, std::memory_order_release);
+    consumed_.store(step, std::memory_order_release);
     endpoint_.wake_peers();
   }
 
@@ -85,9 +117,10 @@ class Steps {
   absl::Status exchange(const T& mine, Read read) {
     const uint64_t step = reserve(1);
     MESHCOMM_RETURN_IF_ERROR(write(step, mine));
-    MESHCOMM_RETURN_IF_ERROR(await_all(step));
-    for (int member = 0; member < endpoint_.size(); ++member) {
-      if (member != endpoint_.rank()) read(member, *reinterpret_cast<const T*>(slot(member, step).payload(sizeof(T))));
+    for (int distance = 1; distance < endpoint_.size(); ++distance) {
+      const StampLine* line = nullptr;
+      MESHCOMM_RETURN_IF_ERROR(await(endpoint_.after(distance), step, line));
+      read(endpoint_.after(distance), *reinterpret_cast<const T*>(line->beside_stamp));
     }
     consume_below(step + 1);
     return absl::OkStatus();
@@ -106,7 +139,8 @@ class Steps {
   template <class Work>
   absl::Status barrier(Work meanwhile) {
     const uint64_t step = reserve(1);
-    MESHCOMM_RETURN_IF_ERROR(write(step, std::byte{}));
+    MESHCOMM_RETURN_IF_ERROR(claim(step));
+    publish(step);
     meanwhile();
     MESHCOMM_RETURN_IF_ERROR(await_all(step));
     consume_below(step + 1);
@@ -123,22 +157,33 @@ class Steps {
   uint64_t last_call_sent() const { return last_call_sent_; }
 
  private:
-  struct SlotUse {
-    bool was_stamped = false;
-    int64_t longest_payload = 0;
-  };
+  [[gnu::noinline]] absl::StatusOr<const StampLine*> keep_polling(int peer, const Slot& theirs, uint64_t expected) {
+    const auto is_stamped = [expected](const StampLine& line) {
+      return line.stamp.load(std::memory_order_acquire) == expected;
+    };
+    for (int spare = 1; spare < kSpareStamps && uses_spares_; ++spare) {
+      Endpoint::finish_poll();
+      if (is_stamped(theirs.spares[spare])) return &theirs.spares[spare];
+    }
+    Endpoint::finish_poll();
+    MESHCOMM_RETURN_IF_ERROR(endpoint_.await(peer, [&] { return is_stamped(theirs.head); }));
+    return &theirs.head;
+  }
 
   // Takes a stamp's line back from its last readers. They would fetch it again if it were the next that they poll.
   void prepare_to_publish(uint64_t step) const {
-    if (memory_traits.gains_from_prefetched_stamps && slot_uses_[step % kSlots].was_stamped)
-      __builtin_prefetch(&own_slot(step).stamp, 1);
+    if (!prefetches_stamps_ || (stamped_slots_ >> step % kSlots & 1) == 0) return;
+    asm volatile("");  // Or GCC takes a function that only prefetches for one that does nothing, and drops its calls.
+    __builtin_prefetch(&own_slot(step).head, 1);
+    if (!uses_spares_) return;
+    for (const StampLine& spare : own_slot(step).spares) __builtin_prefetch(&spare, 1);
   }
 
   template <class T>
   absl::Status write(uint64_t step, const T& mine) {
     MESHCOMM_RETURN_IF_ERROR(claim(step));
-    *reinterpret_cast<T*>(own_slot(step).payload(sizeof(T))) = mine;
-    publish(step);
+    static_assert(sizeof(T) <= kBesideStampBytes);
+    stamp(step, [&](std::byte* place) { *reinterpret_cast<T*>(place) = mine; });
     return absl::OkStatus();
   }
 
@@ -160,10 +205,15 @@ class Steps {
   }
 
   Endpoint& endpoint_;
+  std::array<Slot*, kSlots> own_slots_ = {};
+  std::atomic<uint64_t>& consumed_ = endpoint_.own_port().consumed;
+  const bool prefetches_stamps_ = memory_traits.gains_from_prefetched_stamps;
+  const bool uses_spares_ = prefetches_stamps_ && endpoint_.size() == 2 && !endpoint_.is_crowded();
   uint64_t fingerprint_ = 0;
   uint64_t next_ = 0, call_start_ = 0, claimable_below_ = kSlots, last_call_sent_ = 0;
   std::vector<uint64_t> consumed_by_;  // At least this much, for each peer.
-  std::array<SlotUse, kSlots> slot_uses_;
+  std::array<int64_t, kSlots> longest_payloads_ = {};
+  unsigned stamped_slots_ = 0;  // A bit for each.
   int64_t bytes_prefetched_ = 0;
 };
 

@@ -1,9 +1,15 @@
-meshcomm_test(collectives op_model.cc operations_test.cc reductions_test.cc refusals_test.cc)
+meshcomm_test(collectives op_model.cc operations_test.cc plain_op_test.cc reductions_test.cc refusals_test.cc)
 meshcomm_test_on_simulator(collectives)
 # Failures of CPU calls, which are reported by the call itself.
 meshcomm_test(failures arena_test.cc failures_test.cc lifetime_test.cc)
-meshcomm_test(shm_costs shm_costs_test.cc)
+meshcomm_test(shm_costs shm_costs_test.cc shm_steps_test.cc)
 set_source_files_properties(op_model.cc PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
+
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_BUILD_TYPE STREQUAL "Release")
+  set(name "shm_costs: the compiler keeps the prefetches, and writes no string copies")
+  add_test(NAME ${name} COMMAND python3 ${CMAKE_CURRENT_SOURCE_DIR}/machine_code_test.py $<TARGET_FILE:meshcomm>)
+  set_tests_properties(${name} PROPERTIES LABELS shm_costs TIMEOUT 300)
+endif()
 
 # For scripts/extras/thread-sanitizer, which writes a faulty steps.h. Its users here take the place of the library's.
 if(CMAKE_CXX_FLAGS MATCHES -fsanitize=thread)

@@ -33,6 +33,48 @@ TEST_CASE("every operation is right on both sides of each path's threshold", "[c
   });
 }
 
+TEST_CASE("a pair's calls of every short length are right, whichever of the two use spare stamps", "[cpu][one host]") {
+  Job job{2};
+  const int gaining_ranks = GENERATE(0, 1, 2);
+  job.before_joining = [=](int rank) { internal::memory_traits.gains_from_prefetched_stamps = rank < gaining_ranks; };
+  on_ranks(job, [](const World& world) {
+    uint64_t seed = 0;
+    for (int64_t bytes = 0; bytes <= shm::kLine + 1; ++bytes) {
+      for (const OpKind kind : kDataOps) {
+        for (const bool in_place : {false, true}) {
+          check_trial(world, world.group(),
+                      {.kind = kind, .rows = bytes, .dtype = DType::uint8, .in_place = in_place, .seed = ++seed});
+        }
+      }
+    }
+  });
+}
+
+// With no model to work out between the calls, the two are in step, and a stamp is found on any of its lines.
+TEST_CASE("a pair's small calls are right back to back, as one or the other falls behind", "[cpu][one host]") {
+  Job job{2};
+  job.before_joining = [](int) { internal::memory_traits.gains_from_prefetched_stamps = true; };
+  on_ranks(job, [](const World& world) {
+    const ProcessGroup group = world.group();
+    const int rank = world.rank().value();
+    for (const int64_t count : {1, 7, 8, 128}) {
+      const Tensor tensor = VALUE(Tensor::empty({count}, DType::int64));
+      auto* const values = static_cast<int64_t*>(tensor.data());
+      std::minstd_rand random(1 + rank);
+      int64_t wrong = 0;
+      for (int64_t call = 0; call < 20'000; ++call) {
+        for (auto lag = random() % 128; lag > 0; --lag) asm volatile("");
+        std::fill_n(values, count, 2 * call + rank);
+        const int root = static_cast<int>(call / 3 % 2);
+        const bool sums = call % 3 != 0;
+        EXPECT_OK(sums ? group.all_reduce(tensor) : group.broadcast(tensor, GroupRank(root)));
+        wrong += count - std::count(values, values + count, sums ? 4 * call + 1 : 2 * call + root);
+      }
+      EXPECT_EQ(wrong, 0);
+    }
+  });
+}
+
 TEST_CASE("every operation is right when it goes round the slots more than once", "[cpu]") {
   on_ranks(GENERATE(2, 3, 5), [](const World& world) {
     const int64_t rows = (shm::kSlots + 2) * shm::kSlotBytes / 12 + 1;

@@ -5,29 +5,15 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "meshcomm/backends/shm/distance.h"
-#include "meshcomm/backends/shm/poll_delay.h"
 #include "meshcomm/backends/shm/segment.h"
 #include "meshcomm/backends/shm/shm_communicator.h"
 #include "meshcomm/core/shape_math.h"
+#include "tests/collectives/plain_monitor.h"
 #include "tests/support/catch.h"
 #include "tests/support/checks.h"
 
 namespace meshcomm::internal::shm {
 namespace {
-
-class PlainMonitor final : public GroupMonitor {
- public:
-  absl::Status status() const override { return absl::OkStatus(); }
-  bool has_left(GroupRank) override { return false; }
-  void note_wait(const Wait&) override {}
-  absl::Status fail(absl::Status cause) override { return cause; }
-  absl::Status report_lost(GroupRank) override { return absl::UnavailableError("lost"); }
-  absl::Status report_disagreement(GroupRank, Chain) override { return absl::FailedPreconditionError("disagreement"); }
-  absl::Status report_unequal_counts(GroupRank, int64_t, int64_t) override { return absl::InternalError("counts"); }
-  absl::Status report_timeout(absl::Span<const GroupRank>, absl::Duration) override {
-    return absl::DeadlineExceededError("timeout");
-  }
-};
 
 // Each member's cost of `calls` calls with root 0. `piece` is FlatOp::count in bytes, or the most of `counts`.
 std::vector<Cost> costs_of(int calls, OpKind kind, int members, int64_t piece, bool in_arenas, Dims counts = {}) {
@@ -145,25 +131,6 @@ TEST_CASE("short calls find how far their readers are, at no cost in steps") {
   // A root that streams does not prefetch. It takes two samples to convince it.
   const int near_calls = far ? Distance::kCallsForEachSample + kSlots + 1 : kCalls;
   CHECK(costs[0].bytes_prefetched == (near_calls - kSlots + 1) * kPiece);
-}
-
-TEST_CASE("only a pair on far cores delays its polls, and not a member that only reads") {
-  const bool far = GENERATE(false, true);
-  const bool gains = GENERATE(false, true);
-  const absl::Cleanup restore = [found = std::exchange(far_nanoseconds, far ? -1 : INFINITY), traits = memory_traits] {
-    far_nanoseconds = found;
-    memory_traits = traits;
-  };
-  memory_traits.gains_from_prefetched_stamps = gains;
-  constexpr int kCalls = 2 * PollDelay::kCallsThatCountAsOne * Distance::kCallsForEachSample;
-  // It takes two samples to convince a member.
-  constexpr int kNearCalls = PollDelay::kCallsThatCountAsOne * (Distance::kCallsForEachSample + kSlots + 2);
-  for (const Cost& cost : costs_of(kCalls, OpKind::all_reduce, 2, 8, false)) {
-    CHECK(cost.steps == kCalls);
-    CHECK(cost.polls_delayed == (far && gains ? kCalls - kNearCalls : 0));
-  }
-  CHECK(costs_of(kCalls, OpKind::broadcast, 2, 8, false)[1].polls_delayed == 0);
-  CHECK(costs_of(kCalls, OpKind::all_reduce, 3, 8, false)[1].polls_delayed == 0);
 }
 
 TEST_CASE("on arena tensors a collective is two steps, and the root does no more than its share") {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "meshcomm/core/few_bytes.h"
 #include "meshcomm/core/strands.h"
 #include "tests/core/kernel_checks.h"
 
@@ -23,6 +24,18 @@ TEST_CASE("short rows are copied exactly, and nothing between them is touched") 
       EXPECT_EQ(target, expected);
     }
   });
+}
+
+TEST_CASE("any few bytes are copied exactly, to each of several targets") {
+  for (int64_t length = 0; length <= internal::kFewBytes; ++length) {
+    Bytes source = random_bytes(length, 1);
+    Bytes target(200), expected(200);
+    internal::with_few_bytes(raw(source), length, [&](auto write) {
+      for (const int offset : {3, 100}) write(raw(target) + offset);
+    });
+    for (const int offset : {3, 100}) std::copy_n(source.begin(), length, expected.begin() + offset);
+    EXPECT_EQ(target, expected);
+  }
 }
 
 TEST_CASE("a streaming copy is exact at every alignment") {

@@ -1,0 +1,22 @@
+"""The compiler can undo a tuning without changing any result, so this reads what it made of the library."""
+
+import re
+import subprocess
+import sys
+
+listing = subprocess.check_output(
+    ["objdump", "--disassemble", "--demangle", "--no-show-raw-insn", sys.argv[1]], text=True
+)
+functions = re.findall(r"^[0-9a-f]+ <(.+)>:\n((?:.+\n)+)", listing, re.MULTILINE)
+
+moving = [(name, code) for name, code in functions if re.search(r"::(shm|N_AVX2)::", name)]
+assert len(moving) > 100, len(moving)
+with_string_copy = [name for name, code in moving if "rep movs" in code]
+assert not with_string_copy, with_string_copy
+
+publishing = [(name, code) for name, code in moving if re.search(r"run_kind<.*OpKind\)[0-7]>", name)]
+publishing = [(name, code) for name, code in publishing if ".cold" not in name]
+assert len(publishing) == 16, [name for name, _ in publishing]
+# A stamp and its three spares.
+without_prefetch = [name for name, code in publishing if code.count("prefetchw") < 4]
+assert not without_prefetch, without_prefetch
