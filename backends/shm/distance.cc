@@ -7,19 +7,6 @@
 #include "meshcomm/core/hash.h"
 
 namespace meshcomm::internal::shm {
-namespace {
-
-double nanoseconds_to_follow(const Trail& trail) {
-  // The first stop is not timed, since it may also miss the TLB.
-  uint32_t stop = trail.stops[0].next.load(std::memory_order_acquire);
-  const auto began = std::chrono::steady_clock::now();
-  for (int hop = 0; hop < Distance::kHops; ++hop)
-    stop = trail.stops[stop % Trail::kStops].next.load(std::memory_order_acquire);
-  return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - began).count();
-}
-
-}  // namespace
-
 double far_nanoseconds = 85;  // About one fetch from memory.
 
 // In a new order each time, which no prefetcher can learn.
@@ -36,8 +23,16 @@ void Distance::lay_trail(Trail& own) {
   }
 }
 
+double Distance::nanoseconds_a_hop(const Trail& theirs) {
+  // The first stop is not timed, since it may also miss the TLB.
+  uint32_t stop = theirs.stops[0].next.load(std::memory_order_acquire);
+  const auto began = std::chrono::steady_clock::now();
+  for (int hop = 0; hop < kHops; ++hop) stop = theirs.stops[stop % Trail::kStops].next.load(std::memory_order_acquire);
+  return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - began).count() / kHops;
+}
+
 void Distance::measure(const Trail& theirs) {
-  const bool far = nanoseconds_to_follow(theirs) > kHops * far_nanoseconds;
+  const bool far = nanoseconds_a_hop(theirs) > far_nanoseconds;
   // An interrupt can spoil one sample.
   if (far == std::exchange(last_was_far_, far)) far_ = far;
 }

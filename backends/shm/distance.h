@@ -24,6 +24,7 @@ class Distance {
 
   void lay_trail(Trail& own);
   // After the peer has laid `theirs`.
+  static double nanoseconds_a_hop(const Trail& theirs);
   void measure(const Trail& theirs);
   // Does both in turn, for a series of calls in which the members need not meet. Each member calls it in every one.
   void measure_in_passing(Trail& own, const Trail& theirs);

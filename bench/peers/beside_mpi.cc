@@ -12,6 +12,7 @@
 #include <cstdio>
 #include <cstring>
 #include <functional>
+#include <memory>
 
 #include "absl/strings/str_split.h"
 #include "bench/peers/floor.h"
@@ -119,9 +120,9 @@ double time_floor(const meshcomm::World& world, bench::Floor& floor, const Opera
     const auto move = [&](int root) { floor.move_share(operation.name, contender.in, contender.out, root, streaming); };
     return time_round(world, {contender.in, contender.out, move}, iterations);
   };
-  const double trip = microseconds_each(1000, [&](int) { floor.bounce_line(); }) / 2;
+  const double fetch = floor.microseconds_to_fetch_line([] { MPI_Barrier(MPI_COMM_WORLD); });
   const double cached = time_share(false);
-  return std::max(trip, std::min(cached, time_share(true)));
+  return std::max(fetch, std::min(cached, time_share(true)));
 }
 
 std::vector<float> result_of(const meshcomm::World& world, const Contender& contender) {
@@ -175,18 +176,19 @@ void time_cell(const meshcomm::World& world, bench::Floor& floor, const Operatio
   std::fflush(stdout);
 }
 
-// Rank 0's, and 0 at first. It lasts until `window` is freed.
-std::atomic<int>& shared_integer(int rank, MPI_Win& window) {
+// It serves until `window` is freed.
+bench::Floor make_floor(int rank, int size, MPI_Win& window) {
+  using Trail = bench::Floor::Trail;
   void* base = nullptr;
-  MPI_Aint bytes = 4096;
-  int unit = 1;
-  MPI_Win_allocate_shared(bytes, unit, MPI_INFO_NULL, MPI_COMM_WORLD, static_cast<void*>(&base), &window);
-  MPI_Win_shared_query(window, 0, &bytes, &unit, static_cast<void*>(&base));
-  // In the middle, where its line holds nothing else.
-  auto& integer = *reinterpret_cast<std::atomic<int>*>(static_cast<std::byte*>(base) + bytes / 2);
-  if (rank == 0) integer = 0;
-  MPI_Barrier(MPI_COMM_WORLD);
-  return integer;
+  MPI_Win_allocate_shared(2 * sizeof(Trail), 1, MPI_INFO_NULL, MPI_COMM_WORLD, static_cast<void*>(&base), &window);
+  const auto trail_of = [&](int member) -> Trail& {
+    MPI_Aint bytes = 0;
+    int unit = 0;
+    MPI_Win_shared_query(window, member, &bytes, &unit, static_cast<void*>(&base));
+    auto room = static_cast<size_t>(bytes);
+    return *static_cast<Trail*>(std::align(alignof(Trail), sizeof(Trail), base, room));
+  };
+  return {trail_of(rank), trail_of((rank + 1) % size)};
 }
 
 absl::StatusOr<std::string> share_by_mpi(std::string text) {
@@ -208,7 +210,7 @@ int main(int argc, char** argv) {
   const meshcomm::World world =
       value_of(meshcomm::World::connect(share_by_mpi, meshcomm::GlobalRank(rank), size, {meshcomm::Device::cpu()}));
   MPI_Win window = MPI_WIN_NULL;
-  bench::Floor floor(rank, shared_integer(rank, window));
+  bench::Floor floor = make_floor(rank, size, window);
   for (const absl::string_view name : absl::StrSplit(argv[2], ',')) {
     const auto* const operation = std::find_if(std::begin(kOperations), std::end(kOperations),
                                                [&](const Operation& known) { return name == known.name; });

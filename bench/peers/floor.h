@@ -1,11 +1,13 @@
-// What a call between two ranks cannot do without: one trip of a cache line, and moving its bytes. The bytes move
-// within each rank here, by the library's own loops, so a floor shows what communicating adds and not how good the
-// loops are.
+// What a call between two ranks cannot do without: fetching a cache line that the other wrote, and moving its bytes.
+// The bytes move within each rank here, by the library's own loops, so a floor shows what communicating adds and not
+// how good the loops are.
 #pragma once
 
-#include <atomic>
 #include <string_view>
+#include <vector>
 
+#include "bench/timing.h"
+#include "meshcomm/backends/shm/distance.h"
 #include "meshcomm/backends/shm/mover.h"
 #include "meshcomm/core/tensor.h"
 
@@ -13,16 +15,24 @@ namespace meshcomm::bench {
 
 class Floor {
  public:
-  // `turn` starts as 0, in memory that the two ranks share.
-  Floor(int rank, std::atomic<int>& turn) : rank_(rank), turn_(turn) {
+  using Trail = internal::shm::Trail;
+
+  // The trails are in memory that the two ranks share.
+  Floor(Trail& own, const Trail& theirs) : own_(own), theirs_(theirs) {
     mover_.prepare_to_reduce({.dtype = DType::float32, .reduce = ReduceOp::sum});
   }
 
-  // Two trips, when both ranks call it.
-  void bounce_line() {
-    while (turn_.load(std::memory_order_acquire) != rank_) {
+  // Both ranks call it. meet() is a barrier.
+  template <class Meet>
+  double microseconds_to_fetch_line(Meet meet) {
+    std::vector<double> samples(101);
+    for (double& sample : samples) {
+      meet();
+      distance_.lay_trail(own_);
+      meet();
+      sample = internal::shm::Distance::nanoseconds_a_hop(theirs_) / 1e3;
     }
-    turn_.store(1 - rank_, std::memory_order_release);
+    return median(samples);
   }
 
   // Half of the operation's reads and writes, on this rank's own buffers and with no wait.
@@ -44,8 +54,9 @@ class Floor {
   }
 
  private:
-  const int rank_;
-  std::atomic<int>& turn_;
+  Trail& own_;
+  const Trail& theirs_;
+  internal::shm::Distance distance_;
   internal::shm::Mover mover_{2};
 };
 
