@@ -44,8 +44,8 @@ class Channel : public std::enable_shared_from_this<Channel> {
   CudaPath* cuda_path();  // Null until then.
 
   absl::Status run(const OpView& op, const CallOptions& options, const CallSource& source);
-  inline absl::Status run_inlined(const OpView& op,
-                                  const CallOptions& options);  // For a user's, with no rows. See direct_call.h.
+  // For a user's, such as check_plain_op() takes. See direct_call.h.
+  inline absl::Status run_inlined(const OpView& op, const CallOptions& options);
   absl::Status run(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source);
   absl::StatusOr<Work> start(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source);
   absl::StatusOr<Work> start_task(std::function<absl::Status()> task);

@@ -76,7 +76,7 @@ class FlightRecorder {
     std::atomic<uint64_t> words[kWords];
   };
 
-  // Adjacent fields as they lie in memory, which they need not have reached.
+  // Adjacent fields as they would lie in memory, even if they are still in registers.
   template <class... Fields>
   static uint64_t word_of(Fields... fields) {
     static_assert((sizeof(Fields) + ...) == sizeof(uint64_t) && std::endian::native == std::endian::little);

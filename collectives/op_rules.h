@@ -1,4 +1,4 @@
-// The body of check_op(). Inlined where an operation's kind is known, it shrinks to the few rules that apply.
+// The body of check_op(). A Channel inlines it, since a small call's time goes in instructions.
 #pragma once
 
 #include <algorithm>

@@ -33,11 +33,12 @@ inline bool holds_pieces(const TensorState& whole, const TensorState& piece, con
 
 }  // namespace plain_op
 
-// For an operation as ProcessGroup's own functions make it: with no rows, and in place if it has one tensor. If true,
+// For an operation as ProcessGroup's own functions make it: with no rows, and an all_reduce in place. If true,
 // its tensors are gapless and on the CPU, its peer is not this member, and `checked`, which was new, is filled in.
 inline bool check_plain_op(const OpView& op, const Roster& roster, CheckedOp& checked) {
   const OpKind kind = op.kind;
   if (kind == OpKind::barrier) return true;
+  if (has_root(kind) && kind != OpKind::broadcast) return false;
   if (kind == OpKind::broadcast || is_point_to_point(kind)) {
     checked.peer = roster.position_of(op.peer);
     if (!roster.has(checked.peer) || (is_point_to_point(kind) && checked.peer == roster.rank())) return false;

@@ -9,7 +9,7 @@
 namespace meshcomm::internal::shm {
 double far_nanoseconds = 85;  // About one fetch from memory.
 
-// In a new order each time, which no prefetcher can learn.
+// In one of 64 orders at random, none with a steady stride, so that no prefetcher can follow.
 void Distance::lay_trail(Trail& own) {
   random_ = mix(random_, 0);
   // With such a factor and an odd term, the series comes to every stop before it repeats one.

@@ -32,7 +32,6 @@ class Endpoint {
 
   Port& port(int member) const { return ports_[member]; }
   Port& own_port() const { return own_port_; }
-  Port& next_port() const { return next_port_; }  // In a pair, the other's.
   Lane& lane(int sender, int receiver) const { return lanes_[sender * size_ + receiver]; }
   GroupMonitor& monitor() const { return monitor_; }
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <random>
 
+#include "absl/cleanup/cleanup.h"
 #include "meshcomm/backends/shm/distance.h"
 #include "meshcomm/backends/shm/tuning.h"
 #include "meshcomm/core/memory_traits.h"
@@ -41,9 +42,14 @@ TEST_CASE("a pair's calls of every short length are right, whichever of the two 
     uint64_t seed = 0;
     for (int64_t bytes = 0; bytes <= shm::kLine + 1; ++bytes) {
       for (const OpKind kind : kDataOps) {
-        for (const bool in_place : {false, true}) {
+        for (const int form : {0, 1, 2}) {
           check_trial(world, world.group(),
-                      {.kind = kind, .rows = bytes, .dtype = DType::uint8, .in_place = in_place, .seed = ++seed});
+                      {.kind = kind,
+                       .rows = bytes,
+                       .dtype = DType::uint8,
+                       .uneven = form == 1,
+                       .in_place = form == 2,
+                       .seed = ++seed});
         }
       }
     }
@@ -52,9 +58,10 @@ TEST_CASE("a pair's calls of every short length are right, whichever of the two 
 
 // With no model to work out between the calls, the two are in step, and a stamp is found on any of its lines.
 TEST_CASE("a pair's small calls are right back to back, as one or the other falls behind", "[cpu][one host]") {
-  Job job{2};
-  job.before_joining = [](int) { internal::memory_traits.gains_from_prefetched_stamps = true; };
-  on_ranks(job, [](const World& world) {
+  // Not in before_joining, so that the ranks can be threads under ThreadSanitizer.
+  const absl::Cleanup restore = [traits = internal::memory_traits] { internal::memory_traits = traits; };
+  internal::memory_traits.gains_from_prefetched_stamps = true;
+  on_ranks(2, [](const World& world) {
     const ProcessGroup group = world.group();
     const int rank = world.rank().value();
     for (const int64_t count : {1, 7, 8, 128}) {

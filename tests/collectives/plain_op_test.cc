@@ -91,5 +91,15 @@ TEST_CASE("what passes as a plain operation passes the whole check too, with the
   CHECK(recognised_in_place > 20);
 }
 
+TEST_CASE("an operation whose root alone has a tensor is left to the whole check", "[cpu]") {
+  const Roster roster = VALUE(Roster::create({GlobalRank(0), GlobalRank(1)}, GlobalRank(0), 2, "group"));
+  const Tensor piece = VALUE(Tensor::empty({2}, DType::float32));
+  const Tensor whole = VALUE(Tensor::empty({4}, DType::float32));
+  for (const OpKind kind : {OpKind::reduce, OpKind::gather, OpKind::scatter}) {
+    CheckedOp checked;
+    CHECK_FALSE(check_plain_op({kind, &piece, &whole, GroupRank(1)}, roster, checked));
+  }
+}
+
 }  // namespace
 }  // namespace meshcomm::internal
