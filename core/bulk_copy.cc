@@ -71,25 +71,40 @@ void store_to_both(std::byte* first, std::byte* second, const std::byte* from, i
   copy_ends<false>(second, from, bytes);
 }
 
-void stream_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
+// For a source that comes later in the loop. So fetched, it does not push a cached target out of the shared cache.
+HWY_INLINE void prefetch_in_passing(const std::byte* line) { __builtin_prefetch(line + 1024, 0, 0); }
+
+template <bool kAllStream>
+HWY_INLINE void copy_in_turns(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
   constexpr int64_t kTurn = 2 * kStrandTurnBytes;  // Shorter runs of streams to several targets are slower.
   in_strands<kTurn>(shared_lines_of(bytes), kLongestStrandTurnBytes, [&](int64_t at, int64_t length) HWY_ATTR {
-    for (const CopyTarget target : targets) {
-      const int64_t start = bytes_to_next_line(target.data) + at;
-      if (target.data != from) copy_lines<true>(target.data + start, from + start, length);
+    for (int64_t line = at; line < at + length && !kAllStream; line += kLine) prefetch_in_passing(from + line);
+    for (const auto [to, streaming] : targets) {
+      if (to == from) continue;
+      const int64_t start = bytes_to_next_line(to) + at;
+      kAllStream || streaming ? copy_lines<true>(to + start, from + start, length)
+                              : copy_lines<false>(to + start, from + start, length);
     }
   });
-  for (const CopyTarget target : targets) {
-    if (target.data != from) copy_ends<true>(target.data, from, bytes);
+  for (const auto [to, streaming] : targets) {
+    if (to != from) streaming ? copy_ends<true>(to, from, bytes) : copy_ends<false>(to, from, bytes);
   }
 }
 
-template <bool kStreaming>
+void stream_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
+  copy_in_turns<true>(targets, from, bytes);
+}
+
+void stream_to_some(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
+  copy_in_turns<false>(targets, from, bytes);
+}
+
+template <bool kStreaming, bool kStreamsKept>
 HWY_INLINE void refill_by_lines(const Refill& refill, int64_t bytes) {
   // A load waits for a recent store to the same place in any other page, and a stream takes long. In shorter turns,
   // one copy's stores hold up the next one's loads, and a target just ahead of a source costs several times as much.
   constexpr int64_t kTurn = kStreaming ? 1024 : 512;
-  const auto [to, buffer, from, kept, kept_from] = refill;
+  const auto [to, buffer, from, kept, kept_from, caches_kept] = refill;
   const int64_t shared = shared_lines_of(bytes);
   const int64_t head = std::min(bytes, bytes_to_next_line(to));
   const int64_t kept_head = std::min(bytes, bytes_to_next_line(kept));
@@ -97,19 +112,26 @@ HWY_INLINE void refill_by_lines(const Refill& refill, int64_t bytes) {
   for (int64_t at = 0; at < shared; at += kTurn) {
     const int64_t length = std::min(kTurn, shared - at);
     for (int64_t line = at; line < at + length; line += kLine) {
-      __builtin_prefetch(from + line + 4096, 0, 2);  // The processor's own fetching falls behind among so many runs.
+      if constexpr (kStreaming == kStreamsKept) {
+        __builtin_prefetch(from + line + 4096, 0, 2);  // The processor's own fetching falls behind among so many runs.
+      } else {
+        prefetch_in_passing(from + line);
+        prefetch_in_passing(kept_from + line);
+      }
       copy_lines<kStreaming>(to + head + line, buffer + head + line, kLine);
     }
     copy_lines<false>(buffer + at, from + at, length);
-    if (kept != nullptr) copy_lines<kStreaming>(kept + kept_head + at, kept_from + kept_head + at, length);
+    if (kept != nullptr) copy_lines<kStreamsKept>(kept + kept_head + at, kept_from + kept_head + at, length);
   }
   copy_by_lines<kStreaming>(to + head + shared, buffer + head + shared, bytes - head - shared);
   copy_bytes(buffer + shared, from + shared, bytes - shared);
-  if (kept != nullptr) copy_ends<kStreaming>(kept, kept_from, bytes);
+  if (kept != nullptr) copy_ends<kStreamsKept>(kept, kept_from, bytes);
 }
 
 void refill_lines(const Refill& refill, int64_t bytes, bool streaming) {
-  streaming ? refill_by_lines<true>(refill, bytes) : refill_by_lines<false>(refill, bytes);
+  if (!streaming) return refill_by_lines<false, false>(refill, bytes);
+  if (refill.kept != nullptr && refill.caches_kept) return refill_by_lines<true, false>(refill, bytes);
+  refill_by_lines<true, true>(refill, bytes);
 }
 
 // The processor's own prefetcher does not follow rows at an odd stride.
@@ -178,6 +200,8 @@ void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, i
   const auto streams = std::count_if(targets.begin(), targets.end(), std::mem_fn(&CopyTarget::streaming));
   if (streams == std::ssize(targets)) {
     MESHCOMM_DISPATCH(stream_to_each)(targets, from, bytes);
+  } else if (streams > 0 && goes_in_strands(bytes)) {
+    MESHCOMM_DISPATCH(stream_to_some)(targets, from, bytes);
   } else if (streams == 0 && targets.size() == 2 && goes_in_strands(bytes)) {
     MESHCOMM_DISPATCH(store_to_both)(targets[0].data, targets[1].data, from, bytes);
   } else {

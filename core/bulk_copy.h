@@ -40,6 +40,7 @@ struct Refill {
   const std::byte* from;
   std::byte* kept = nullptr;  // If given, as much of `kept_from` is copied here in the same loop.
   const std::byte* kept_from = from;
+  bool caches_kept = false;  // Even if `to` is streamed.
 };
 // `buffer` gets ordinary stores either way.
 void empty_and_refill(const Refill& refill, int64_t bytes, bool streaming);

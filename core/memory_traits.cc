@@ -15,9 +15,9 @@ MemoryTraits traits_of_processor() {
   __builtin_cpu_init();
   const bool is_amd = __builtin_cpu_is("amd");
   const bool is_before_zen4 = is_amd && !__builtin_cpu_supports("avx512f");
-  return {reach, is_before_zen4, is_before_zen4, is_amd};
+  return {reach, is_before_zen4, is_before_zen4, is_before_zen4, is_amd};
 #else
-  return {reach, false, false, false};
+  return {reach, false, false, false, false};
 #endif
 }
 

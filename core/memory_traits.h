@@ -9,6 +9,7 @@ struct MemoryTraits {
   int64_t usable_cache_bytes;         // Of the last level.
   bool gains_from_strands;            // See in_strands().
   bool gains_from_prefetched_stamps;  // From taking a polled line back some steps before writing it.
+  bool gains_from_cached_own_pieces;  // Beside streamed ones. See Collective::caches_own_piece.
   bool gains_from_spread_arenas;      // See suggest_address().
 };
 

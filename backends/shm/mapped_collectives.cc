@@ -112,7 +112,8 @@ void MappedCollectives::work_with_peers(const Collective& call) {
       aim_at_all(share_at);
       return mover_.copy_to_each(targets_, in_of(call.root, op) + share_at, share_bytes);
     case OpKind::all_gather:
-      gathers_own_piece_last(call) ? aim_at_peers(call.out.offset(rank)) : aim_at_all(call.out.offset(rank));
+      if (!gathers_own_piece_last(call)) targets_.push_back({op.out + call.out.offset(rank), call.streams_own_piece()});
+      aim_at_peers(call.out.offset(rank));
       return mover_.copy_to_each(targets_, op.in, call.own_bytes);
     case OpKind::gather:
       if (rank == call.root) return;

@@ -108,7 +108,9 @@ class ShmCommunicator final : public Communicator {
     if (counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers_and_counts(call_));
     if (call_.largest < kMappedFromBytes) return run_short();
 
-    call_.streaming = outgrows_cache(footprint(op.kind));
+    const int64_t touched = footprint(op.kind);
+    call_.streaming = outgrows_cache(touched);
+    call_.caches_own_piece = memory_traits.gains_from_cached_own_pieces && !outgrows_cache(touched / 2);
     // What a core reads from this one's cache must be taken back line by line before it is written again. From a far
     // core, or for a piece shorter than a tray, that costs more than a second copy.
     const bool only_pulls = op.kind == OpKind::reduce_scatter && !call_.streaming && !endpoint_.is_crowded();

@@ -110,6 +110,7 @@ absl::Status TradedCollectives::all_to_all(const Collective& call) {
             if (keeps_in_refill && distance == 1) {
               refill.kept = op.out + call.out.offset(rank) + at;
               refill.kept_from = op.in + call.in.offset(rank) + at;
+              refill.caches_kept = call.caches_own_piece;
             }
             mover_.empty_and_refill(refill, bytes(peer), call.streaming);
           } else if (bytes(peer) > 0) {
@@ -148,8 +149,9 @@ absl::Status TradedCollectives::all_gather_in_pair(const Collective& call) {
       [&](int64_t at, int tray) {
         if (at >= call.own_bytes || refills(call, peer, at - turn_bytes())) return;
         if (!keeps_early) return mover_.copy(trays_.own(tray, peer), op.in + at, bytes(rank, at));
-        mover_.copy_to_each({{trays_.own(tray, peer), bypasses_caches(call)}, {place(rank, at), call.streaming}},
-                            op.in + at, bytes(rank, at));
+        mover_.copy_to_each(
+            {{trays_.own(tray, peer), bypasses_caches(call)}, {place(rank, at), call.streams_own_piece()}}, op.in + at,
+            bytes(rank, at));
       },
       [&](int64_t at, int tray, uint64_t step) {
         if (at < call.own_bytes && !keeps_early) mover_.copy(place(rank, at), op.in + at, bytes(rank, at));
@@ -157,8 +159,9 @@ absl::Status TradedCollectives::all_gather_in_pair(const Collective& call) {
         if (refills(call, peer, at)) {
           const int64_t next = at + turn_bytes();
           std::byte* const kept = place(rank, 0) == op.in ? nullptr : place(rank, next);
-          mover_.empty_and_refill({place(peer, at), trays_.theirs(tray, peer), op.in + next, kept}, bytes(peer, at),
-                                  call.streaming);
+          Refill refill{place(peer, at), trays_.theirs(tray, peer), op.in + next, kept};
+          refill.caches_kept = call.caches_own_piece;
+          mover_.empty_and_refill(refill, bytes(peer, at), call.streaming);
         } else if (bytes(peer, at) > 0) {
           mover_.relay({place(peer, at)}, {trays_.theirs(tray, peer)}, bytes(peer, at), call.streaming);
         }

@@ -12,6 +12,7 @@
 #include <cstdio>
 #include <cstring>
 #include <functional>
+#include <limits>
 #include <memory>
 
 #include "absl/strings/str_split.h"
@@ -116,13 +117,13 @@ double time_round(const meshcomm::World& world, const Contender& contender, int 
 
 double time_floor(const meshcomm::World& world, bench::Floor& floor, const Operation& operation,
                   const Contender& contender, int iterations) {
-  const auto time_share = [&](bool streaming) {
-    const auto move = [&](int root) { floor.move_share(operation.name, contender.in, contender.out, root, streaming); };
-    return time_round(world, {contender.in, contender.out, move}, iterations);
-  };
   const double fetch = floor.microseconds_to_fetch_line([] { MPI_Barrier(MPI_COMM_WORLD); });
-  const double cached = time_share(false);
-  return std::max(fetch, std::min(cached, time_share(true)));
+  double quickest = std::numeric_limits<double>::infinity();
+  for (const bench::Floor::Stores stores : bench::Floor::ways_of(operation.name)) {
+    const auto move = [&](int root) { floor.move_share(operation.name, contender.in, contender.out, root, stores); };
+    quickest = std::min(quickest, time_round(world, {contender.in, contender.out, move}, iterations));
+  }
+  return std::max(fetch, quickest);
 }
 
 std::vector<float> result_of(const meshcomm::World& world, const Contender& contender) {

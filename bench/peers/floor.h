@@ -35,15 +35,24 @@ class Floor {
     return median(samples);
   }
 
+  enum class Stores { cached, streamed, half_streamed };
+
+  // The ways in which the library may write the operation's output.
+  static std::vector<Stores> ways_of(std::string_view operation) {
+    if (operation == "all_gather") return {Stores::cached, Stores::streamed, Stores::half_streamed};
+    return {Stores::cached, Stores::streamed};
+  }
+
   // Half of the operation's reads and writes, on this rank's own buffers and with no wait.
-  void move_share(std::string_view operation, const Tensor& in, const Tensor& out, int root, bool streaming) {
+  void move_share(std::string_view operation, const Tensor& in, const Tensor& out, int root, Stores stores) {
+    const bool streaming = stores != Stores::cached;
     auto* const from = static_cast<std::byte*>(in.data());
     auto* const to = static_cast<std::byte*>(out.data());
     const int64_t half = std::max(in.nbytes(), out.nbytes()) / 2;
     if (operation == "broadcast") {
       mover_.relay({to + (1 - root) * half}, {from + root * half}, half, streaming);
     } else if (operation == "all_gather") {
-      mover_.copy_to_each({{to, streaming}, {to + half, streaming}}, from, half);
+      mover_.copy_to_each({{to, stores == Stores::streamed}, {to + half, streaming}}, from, half);
     } else if (operation == "all_reduce") {
       mover_.reduce({from, from + half}, {{to, streaming}, {to + half, streaming}}, half);
     } else if (operation == "reduce_scatter") {

@@ -154,6 +154,40 @@ TEST_CASE("trays are refilled again and again, by every member or by one", "[cpu
   });
 }
 
+TEST_CASE("pieces arrive whole as calls outgrow the cache, whether or not a member caches its own", "[cpu][one host]") {
+  constexpr int64_t kCacheBytes = 4 << 20;
+  Job job{GENERATE(2, 3)};
+  const int caching_ranks = GENERATE(1, 3);
+  job.before_joining = [=](int rank) {
+    internal::memory_traits = {.usable_cache_bytes = kCacheBytes,
+                               .gains_from_strands = rank < 2,
+                               .gains_from_cached_own_pieces = rank < caching_ranks};
+  };
+  on_ranks(job, [](const World& world) {
+    const int64_t size = world.size();
+    uint64_t seed = 0;
+    for (const OpKind kind : {OpKind::all_gather, OpKind::all_to_all}) {
+      const int64_t pieces = kind == OpKind::all_gather ? size * (size + 1) : 2 * size * size;
+      const int64_t rows_filling_cache = kCacheBytes / pieces / 4;
+      for (const int64_t rows : {rows_filling_cache + 1, 2 * rows_filling_cache, 2 * rows_filling_cache + 1}) {
+        for (const Memory memory : {Memory::plain, Memory::world}) {
+          for (const bool in_place : {false, true}) {
+            check_trial(world, world.group(),
+                        {.kind = kind,
+                         .rows = rows,
+                         .dtype = DType::float32,
+                         .memory = memory,
+                         .uneven = seed % 3 == 2,
+                         .in_place = in_place,
+                         .seed = seed});
+            ++seed;
+          }
+        }
+      }
+    }
+  });
+}
+
 TEST_CASE("a mapped reduce_scatter is right on both sides of a tray's length", "[cpu][one host]") {
   Job job{2};
   job.before_joining = [](int) { shm::far_nanoseconds = INFINITY; };

@@ -113,22 +113,24 @@ TEST_CASE("copies in strands, through a buffer and to several targets are exact,
         Bytes stored(kRoom);
         internal::copy_in_strands(raw(stored) + offset, raw(source) + 3, length);
         expect_copied(stored, offset);
-        for (const bool streaming : {false, true}) {
+        for (const auto& [streaming, caches_kept] : {std::pair{false, false}, {true, false}, {true, true}}) {
           for (const bool keeps : {false, true}) {
             Bytes emptied(kRoom), buffer(kRoom), kept(kRoom);
             std::copy_n(earlier.begin(), length, buffer.begin());
             const Bytes expected = buffer;
-            internal::empty_and_refill(
-                {raw(emptied) + offset, raw(buffer), raw(source) + 3, keeps ? raw(kept) + 64 - offset : nullptr},
-                length, streaming);
+            internal::Refill refill{raw(emptied) + offset, raw(buffer), raw(source) + 3};
+            refill.kept = keeps ? raw(kept) + 64 - offset : nullptr;
+            refill.caches_kept = caches_kept;
+            internal::empty_and_refill(refill, length, streaming);
             std::rotate(emptied.begin(), emptied.begin() + offset, emptied.end());
             EXPECT(emptied == expected);
             expect_copied(buffer, 0);
             if (keeps) expect_copied(kept, 64 - offset);
           }
           Bytes emptied(kRoom), buffer(kRoom), kept(kRoom);
-          internal::empty_and_refill({raw(emptied), raw(buffer), raw(earlier), raw(kept) + offset, raw(source) + 3},
-                                     length, streaming);
+          internal::empty_and_refill(
+              {raw(emptied), raw(buffer), raw(earlier), raw(kept) + offset, raw(source) + 3, caches_kept}, length,
+              streaming);
           expect_copied(kept, offset);
           EXPECT(std::equal(earlier.begin(), earlier.begin() + length, buffer.begin()));
         }
