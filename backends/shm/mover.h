@@ -18,7 +18,7 @@ class Mover {
   explicit Mover(int members) : inputs_(members), outputs_(members) {}
 
   void copy(std::byte* to, const std::byte* from, int64_t bytes, bool streaming = false) {
-    if (to != from) bytes_read_ += bytes;
+    if (to != from) count_copy(bytes, streaming);
     copy_bytes(to, from, bytes, streaming);
   }
 
@@ -36,7 +36,7 @@ class Mover {
   // A copy that may be long, and whose lines are seldom in this core's own cache.
   void relay(SpacedBytes<std::byte> to, SpacedBytes<const std::byte> from, int64_t bytes, bool streaming) {
     if (to.spacing.has_gaps() || from.spacing.has_gaps()) {
-      bytes_read_ += bytes;
+      count_copy(bytes, streaming);
       return copy_spaced(to, from, bytes, streaming);
     }
     std::byte* const target = to.start + to.at;
@@ -47,12 +47,14 @@ class Mover {
   }
 
   void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
-    for (const CopyTarget target : targets) bytes_read_ += target.data == from ? 0 : bytes;
+    for (const CopyTarget target : targets) count_copy(target.data == from ? 0 : bytes, target.streaming);
     internal::copy_to_each(targets, from, bytes);
   }
 
   void empty_and_refill(const Refill& refill, int64_t bytes, bool streaming) {
-    bytes_read_ += (refill.kept != nullptr ? 3 : 2) * bytes;
+    count_copy(bytes, streaming);
+    count_copy(bytes, false);
+    if (refill.kept != nullptr) count_copy(bytes, streaming && !refill.caches_kept);
     internal::empty_and_refill(refill, bytes, streaming);
   }
 
@@ -82,8 +84,14 @@ class Mover {
   void reduce(absl::Span<const std::byte* const> inputs, absl::Span<const CopyTarget> targets, int64_t bytes);
 
   int64_t bytes_read() const { return bytes_read_; }
+  int64_t bytes_streamed() const { return bytes_streamed_; }
 
  private:
+  void count_copy(int64_t bytes, bool streaming) {
+    bytes_read_ += bytes;
+    if (streaming) bytes_streamed_ += bytes;
+  }
+
   static bool beats_memcpy(int64_t bytes) {
     return goes_in_strands(bytes) ||
            (memory_traits.gains_from_strands && bytes > kLoopedPastBytes && bytes < kLoopedBelowBytes);
@@ -92,7 +100,7 @@ class Mover {
   // Returns how many of the bytes it did, which may be none.
   int64_t stream_sum(std::byte* to, const std::byte* first, const std::byte* second, int64_t bytes);
 
-  int64_t bytes_read_ = 0;
+  int64_t bytes_read_ = 0, bytes_streamed_ = 0;
   ReduceKernel* kernel_ = nullptr;
   Reduction job_;
   std::vector<const std::byte*> inputs_;

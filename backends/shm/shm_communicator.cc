@@ -39,7 +39,9 @@ class ShmCommunicator final : public Communicator {
     return peer ? endpoint_.monitor().report_disagreement(GroupRank(*peer), Chain::collectives) : absl::OkStatus();
   }
 
-  Cost cost() const { return {steps_.taken(), mover_.bytes_read(), steps_.bytes_prefetched()}; }
+  Cost cost() const {
+    return {steps_.taken(), mover_.bytes_read(), mover_.bytes_streamed(), steps_.bytes_prefetched()};
+  }
 
  private:
   using Runner = absl::Status (*)(ShmCommunicator&, const FlatOp&);
@@ -101,16 +103,15 @@ class ShmCommunicator final : public Communicator {
     call_.in.assign(op, op.in_counts);
     call_.out.assign(op, op.out_counts);
     call_.largest = std::max(call_.in.largest(), call_.out.largest());
-    call_.streaming = call_.far = false;
+    call_.streaming = call_.far = call_.caches_own_piece = false;
     if (is_reduction(op.kind)) mover_.prepare_to_reduce(op);
 
     const bool counts_are_private = op.kind == OpKind::all_to_all && !op.in_counts.empty();
     if (counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers_and_counts(call_));
     if (call_.largest < kMappedFromBytes) return run_short();
 
-    const int64_t touched = footprint(op.kind);
-    call_.streaming = outgrows_cache(touched);
-    call_.caches_own_piece = memory_traits.gains_from_cached_own_pieces && !outgrows_cache(touched / 2);
+    call_.streaming = outgrows_cache(footprint(op.kind));
+    call_.caches_own_piece = call_.streaming && gains_from_caching_own_piece(op);
     // What a core reads from this one's cache must be taken back line by line before it is written again. From a far
     // core, or for a piece shorter than a tray, that costs more than a second copy.
     const bool only_pulls = op.kind == OpKind::reduce_scatter && !call_.streaming && !endpoint_.is_crowded();
@@ -148,6 +149,11 @@ class ShmCommunicator final : public Communicator {
     if (kind == OpKind::all_to_all) return call_.largest * members * 2 * members;
     if (kind == OpKind::all_gather) return call_.largest * members * (members + 1);
     return call_.largest * members * (kind == OpKind::broadcast ? 1 : kind == OpKind::reduce_scatter ? 3 : 2);
+  }
+
+  bool gains_from_caching_own_piece(const FlatOp& op) const {
+    const bool is_in_place = op.kind == OpKind::all_gather && op.in == op.out + call_.out.offset(endpoint_.rank());
+    return memory_traits.gains_from_cached_own_pieces && !is_in_place && !outgrows_cache(footprint(op.kind) / 2);
   }
 
   // Whether `member` has come to every call in which this one sent something.

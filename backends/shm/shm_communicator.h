@@ -28,6 +28,7 @@ std::unique_ptr<Communicator> make_communicator(Membership membership, GroupMoni
 struct Cost {
   uint64_t steps;
   int64_t bytes_read;        // By its copies and reductions.
+  int64_t bytes_streamed;    // By its copies.
   int64_t bytes_prefetched;  // Of its own slots.
 };
 Cost cost_so_far(const Communicator& communicator);

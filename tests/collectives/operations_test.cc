@@ -159,6 +159,7 @@ TEST_CASE("pieces arrive whole as calls outgrow the cache, whether or not a memb
   Job job{GENERATE(2, 3)};
   const int caching_ranks = GENERATE(1, 3);
   job.before_joining = [=](int rank) {
+    shm::far_nanoseconds = rank == 0 && caching_ranks > 1 ? -1 : INFINITY;
     internal::memory_traits = {.usable_cache_bytes = kCacheBytes,
                                .gains_from_strands = rank < 2,
                                .gains_from_cached_own_pieces = rank < caching_ranks};
@@ -169,7 +170,7 @@ TEST_CASE("pieces arrive whole as calls outgrow the cache, whether or not a memb
     for (const OpKind kind : {OpKind::all_gather, OpKind::all_to_all}) {
       const int64_t pieces = kind == OpKind::all_gather ? size * (size + 1) : 2 * size * size;
       const int64_t rows_filling_cache = kCacheBytes / pieces / 4;
-      for (const int64_t rows : {rows_filling_cache + 1, 2 * rows_filling_cache, 2 * rows_filling_cache + 1}) {
+      for (const int64_t rows : {rows_filling_cache + 1, 2 * rows_filling_cache, 2 * rows_filling_cache + 2}) {
         for (const Memory memory : {Memory::plain, Memory::world}) {
           for (const bool in_place : {false, true}) {
             check_trial(world, world.group(),

@@ -7,6 +7,7 @@
 #include "meshcomm/backends/shm/distance.h"
 #include "meshcomm/backends/shm/segment.h"
 #include "meshcomm/backends/shm/shm_communicator.h"
+#include "meshcomm/core/memory_traits.h"
 #include "meshcomm/core/shape_math.h"
 #include "tests/collectives/plain_monitor.h"
 #include "tests/support/catch.h"
@@ -164,6 +165,32 @@ TEST_CASE("long calls find how far their readers are, whatever calls come betwee
   for (const Cost& cost : costs) {
     CHECK(cost.bytes_read >= (4 * kRounds + (far ? kRounds - 2 : 0)) * kPiece);
     CHECK(cost.bytes_read <= (4 * kRounds + (far ? kRounds - 1 : 0)) * kPiece);
+  }
+}
+
+TEST_CASE("a pair streams its peer's piece once a call outgrows the cache, and its own from twice that") {
+  constexpr int64_t kPiece = 1 << 20;
+  const bool gains = GENERATE(false, true);
+  const absl::Cleanup restore = [traits = memory_traits, found = std::exchange(far_nanoseconds, INFINITY)] {
+    memory_traits = traits;
+    far_nanoseconds = found;
+  };
+  for (const OpKind kind : {OpKind::all_gather, OpKind::all_to_all}) {
+    for (const bool in_arenas : {false, true}) {
+      const auto streamed_with = [&](int64_t cache_bytes) {
+        memory_traits = {.usable_cache_bytes = cache_bytes, .gains_from_cached_own_pieces = gains};
+        return cost_of(kind, 2, kPiece, in_arenas).bytes_streamed;
+      };
+      const int64_t footprint = (kind == OpKind::all_gather ? 6 : 8) * kPiece;
+      // An all-to-all caches only what it copies in a refill, and its last two trays have none.
+      const int64_t of_own_piece = kind == OpKind::all_gather ? 0 : in_arenas ? kPiece : 2 * kSlotBytes;
+      const int64_t in_between = kPiece + (gains ? of_own_piece : kPiece);
+      INFO(name_of(kind) << (in_arenas ? " in arenas" : ""));
+      CHECK(streamed_with(footprint) == 0);
+      CHECK(streamed_with(footprint - 1) == in_between);
+      CHECK(streamed_with(footprint / 2) == in_between);
+      CHECK(streamed_with(footprint / 2 - 1) == 2 * kPiece);
+    }
   }
 }
 
