@@ -71,32 +71,19 @@ void store_to_both(std::byte* first, std::byte* second, const std::byte* from, i
   copy_ends<false>(second, from, bytes);
 }
 
-// For a source that comes later in the loop. So fetched, it does not push a cached target out of the shared cache.
-HWY_INLINE void prefetch_in_passing(const std::byte* line) { __builtin_prefetch(line + 1024, 0, 0); }
-
-template <bool kAllStream>
-HWY_INLINE void copy_in_turns(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
+void copy_in_turns(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
   constexpr int64_t kTurn = 2 * kStrandTurnBytes;  // Shorter runs of streams to several targets are slower.
   in_strands<kTurn>(shared_lines_of(bytes), kLongestStrandTurnBytes, [&](int64_t at, int64_t length) HWY_ATTR {
-    for (int64_t line = at; line < at + length && !kAllStream; line += kLine) prefetch_in_passing(from + line);
     for (const auto [to, streaming] : targets) {
       if (to == from) continue;
       const int64_t start = bytes_to_next_line(to) + at;
-      kAllStream || streaming ? copy_lines<true>(to + start, from + start, length)
-                              : copy_lines<false>(to + start, from + start, length);
+      streaming ? copy_lines<true>(to + start, from + start, length)
+                : copy_lines<false>(to + start, from + start, length);
     }
   });
   for (const auto [to, streaming] : targets) {
     if (to != from) streaming ? copy_ends<true>(to, from, bytes) : copy_ends<false>(to, from, bytes);
   }
-}
-
-void stream_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
-  copy_in_turns<true>(targets, from, bytes);
-}
-
-void stream_to_some(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
-  copy_in_turns<false>(targets, from, bytes);
 }
 
 template <bool kStreaming, bool kStreamsKept>
@@ -112,12 +99,10 @@ HWY_INLINE void refill_by_lines(const Refill& refill, int64_t bytes) {
   for (int64_t at = 0; at < shared; at += kTurn) {
     const int64_t length = std::min(kTurn, shared - at);
     for (int64_t line = at; line < at + length; line += kLine) {
-      if constexpr (kStreaming == kStreamsKept) {
-        __builtin_prefetch(from + line + 4096, 0, 2);  // The processor's own fetching falls behind among so many runs.
-      } else {
-        prefetch_in_passing(from + line);
-        prefetch_in_passing(kept_from + line);
-      }
+      // The processor's own fetching falls behind among so many runs. With both kinds of store, a shorter lead and no
+      // claim on the cache are quicker.
+      constexpr bool kMixes = kStreaming != kStreamsKept;
+      __builtin_prefetch(from + line + (kMixes ? 1024 : 4096), 0, kMixes ? 0 : 2);
       copy_lines<kStreaming>(to + head + line, buffer + head + line, kLine);
     }
     copy_lines<false>(buffer + at, from + at, length);
@@ -198,10 +183,8 @@ void copy_long(std::byte* to, const std::byte* from, int64_t bytes) {
 
 void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
   const auto streams = std::count_if(targets.begin(), targets.end(), std::mem_fn(&CopyTarget::streaming));
-  if (streams == std::ssize(targets)) {
-    MESHCOMM_DISPATCH(stream_to_each)(targets, from, bytes);
-  } else if (streams > 0 && goes_in_strands(bytes)) {
-    MESHCOMM_DISPATCH(stream_to_some)(targets, from, bytes);
+  if (streams == std::ssize(targets) || (streams > 0 && goes_in_strands(bytes))) {
+    MESHCOMM_DISPATCH(copy_in_turns)(targets, from, bytes);
   } else if (streams == 0 && targets.size() == 2 && goes_in_strands(bytes)) {
     MESHCOMM_DISPATCH(store_to_both)(targets[0].data, targets[1].data, from, bytes);
   } else {

@@ -45,8 +45,8 @@ struct Collective {
   int64_t largest = 0;     // Of any piece on any member, so all agree on it.
   bool streaming = false;  // Outputs bypass the cache.
   bool far = false;        // Slots do.
-  // Streams are bound by the link that writes to memory. So in a call not much larger than the cache, a member's own
-  // piece may get ordinary stores. That pays where the same loop streams another piece.
+  // Streams are bound by the link that writes to memory. So in an all-gather not much larger than the cache, a member's
+  // own piece gets ordinary stores. An all-to-all, which reads twice as much, would lose as often as it gained.
   bool caches_own_piece = false;
 
   bool streams_own_piece() const { return streaming && !caches_own_piece; }

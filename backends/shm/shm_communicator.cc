@@ -111,7 +111,8 @@ class ShmCommunicator final : public Communicator {
     if (call_.largest < kMappedFromBytes) return run_short();
 
     call_.streaming = outgrows_cache(footprint(op.kind));
-    call_.caches_own_piece = call_.streaming && gains_from_caching_own_piece(op);
+    call_.caches_own_piece = op.kind == OpKind::all_gather && memory_traits.gains_from_cached_own_pieces &&
+                             !outgrows_cache(footprint(op.kind) / 2);
     // What a core reads from this one's cache must be taken back line by line before it is written again. From a far
     // core, or for a piece shorter than a tray, that costs more than a second copy.
     const bool only_pulls = op.kind == OpKind::reduce_scatter && !call_.streaming && !endpoint_.is_crowded();
@@ -149,11 +150,6 @@ class ShmCommunicator final : public Communicator {
     if (kind == OpKind::all_to_all) return call_.largest * members * 2 * members;
     if (kind == OpKind::all_gather) return call_.largest * members * (members + 1);
     return call_.largest * members * (kind == OpKind::broadcast ? 1 : kind == OpKind::reduce_scatter ? 3 : 2);
-  }
-
-  bool gains_from_caching_own_piece(const FlatOp& op) const {
-    const bool is_in_place = op.kind == OpKind::all_gather && op.in == op.out + call_.out.offset(endpoint_.rank());
-    return memory_traits.gains_from_cached_own_pieces && !is_in_place && !outgrows_cache(footprint(op.kind) / 2);
   }
 
   // Whether `member` has come to every call in which this one sent something.

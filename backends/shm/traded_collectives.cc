@@ -110,7 +110,6 @@ absl::Status TradedCollectives::all_to_all(const Collective& call) {
             if (keeps_in_refill && distance == 1) {
               refill.kept = op.out + call.out.offset(rank) + at;
               refill.kept_from = op.in + call.in.offset(rank) + at;
-              refill.caches_kept = call.caches_own_piece;
             }
             mover_.empty_and_refill(refill, bytes(peer), call.streaming);
           } else if (bytes(peer) > 0) {

@@ -37,7 +37,7 @@ class Floor {
 
   enum class Stores { cached, streamed, half_streamed };
 
-  // The ways in which a call on arena tensors may write its output.
+  // The ways in which the library may write the operation's output.
   static std::vector<Stores> ways_of(std::string_view operation) {
     if (operation == "all_gather") return {Stores::cached, Stores::streamed, Stores::half_streamed};
     return {Stores::cached, Stores::streamed};

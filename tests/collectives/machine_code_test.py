@@ -21,10 +21,8 @@ assert len(publishing) == 16, [name for name, _ in publishing]
 without_prefetch = [name for name, code in publishing if code.count("prefetchw") < 4]
 assert not without_prefetch, without_prefetch
 
-passing = [(name, code) for name, code in moving if re.search(r"::(refill_lines|stream_to_some)\(", name)]
-assert len(passing) == 2, [name for name, _ in passing]
-without_prefetch = [name for name, code in passing if "prefetchnta" not in code]
-assert not without_prefetch, without_prefetch
+(refill,) = [code for name, code in moving if "::refill_lines(" in name]
+assert "prefetcht1" in refill and "prefetchnta" in refill
 
 # The kinds all_reduce, reduce and reduce_scatter.
 reducing = [(name, code) for name, code in publishing if re.search(r"OpKind\)[124]>", name)]

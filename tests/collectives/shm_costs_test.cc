@@ -168,7 +168,7 @@ TEST_CASE("long calls find how far their readers are, whatever calls come betwee
   }
 }
 
-TEST_CASE("a pair streams its peer's piece once a call outgrows the cache, and its own from twice that") {
+TEST_CASE("a pair streams once a call outgrows the cache, but for an all_gather's own piece up to twice that") {
   constexpr int64_t kPiece = 1 << 20;
   const bool gains = GENERATE(false, true);
   const absl::Cleanup restore = [traits = memory_traits, found = std::exchange(far_nanoseconds, INFINITY)] {
@@ -182,9 +182,7 @@ TEST_CASE("a pair streams its peer's piece once a call outgrows the cache, and i
         return cost_of(kind, 2, kPiece, in_arenas).bytes_streamed;
       };
       const int64_t footprint = (kind == OpKind::all_gather ? 6 : 8) * kPiece;
-      // An all-to-all caches only what it copies in a refill, and its last two trays have none.
-      const int64_t of_own_piece = kind == OpKind::all_gather ? 0 : in_arenas ? kPiece : 2 * kSlotBytes;
-      const int64_t in_between = kPiece + (gains ? of_own_piece : kPiece);
+      const int64_t in_between = gains && kind == OpKind::all_gather ? kPiece : 2 * kPiece;
       INFO(name_of(kind) << (in_arenas ? " in arenas" : ""));
       CHECK(streamed_with(footprint) == 0);
       CHECK(streamed_with(footprint - 1) == in_between);
