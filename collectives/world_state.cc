@@ -22,6 +22,10 @@ bool is_abort(const absl::Status& cause) {
   return absl::EndsWith(cause.message().substr(0, cause.message().find(": ")), kAborted);
 }
 
+std::string notice_of_abort(const absl::Status& cause) {
+  return ControlMessage{Subject::world_aborted, 0, encode_status(cause)}.encode();
+}
+
 void add(Traffic& total, const Traffic& more) {
   total.bytes_sent += more.bytes_sent;
   total.bytes_received += more.bytes_received;
@@ -165,7 +169,7 @@ void WorldState::abort(const absl::Status& cause) {
   ControlPlane& control = *context_.control;
   control.note_failure();
   const absl::Status named = with_context(cause, control.describe(control.rank()) + kAborted);
-  const std::string notice = ControlMessage{Subject::world_aborted, 0, encode_status(named)}.encode();
+  const std::string notice = notice_of_abort(named);
   for (const GlobalRank member : everyone_->roster().members()) {
     if (member != control.rank()) control.notify(member, notice);
   }
@@ -203,7 +207,8 @@ absl::Status WorldState::close() {
       context_.trace->write_soon();
       context_.trace->flush();
     }
-    context_.control->leave(context_.first_cause.get());
+    // The goodbye could overtake an aborter's own notice, and a peer would then report a lost rank in its place.
+    context_.control->leave(context_.first_cause.get(), abort_to_pass_on());
     if (context_.trace) context_.trace->flush();  // A peer may have asked for another write until now.
 
     const std::scoped_lock lock(mutex_);
@@ -215,6 +220,11 @@ absl::Status WorldState::close() {
     }
   });
   return unseen;
+}
+
+std::string WorldState::abort_to_pass_on() {
+  const std::scoped_lock lock(mutex_);
+  return is_abort(aborted_) ? notice_of_abort(aborted_) : "";
 }
 
 uint64_t WorldState::calls_made() const {

@@ -55,6 +55,7 @@ class WorldState : public std::enable_shared_from_this<WorldState> {
   std::vector<std::shared_ptr<Channel>> all_channels();
   void keep_failure(Channel& channel);  // Under mutex_.
   void fail_all(const absl::Status& cause);
+  std::string abort_to_pass_on();  // As a notice; empty if there was none.
 
   uint64_t calls_made() const;  // Under mutex_. It rises with each operation and each new group.
   void answer_knock(GlobalRank from, uint64_t channel);  // Under mutex_.

@@ -67,8 +67,10 @@ class ControlPlane {
   virtual void note_failure() = 0;
 
   // Delivers what is queued, within a short limit, tells the linked peers that this rank has left and why, and stops
-  // the thread. No handler runs after it. Later waits give FailedPrecondition.
-  virtual void leave(const absl::Status& cause) = 0;
+  // the thread. No handler runs after it. Later waits give FailedPrecondition. Each of those peers first gets
+  // `last_notice`, unless it is empty.
+  virtual void leave(const absl::Status& cause, const std::string& last_notice) = 0;
+  void leave(const absl::Status& cause) { leave(cause, ""); }
 };
 
 }  // namespace meshcomm::internal

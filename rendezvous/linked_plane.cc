@@ -26,7 +26,7 @@ class LinkedPlane final : public ControlPlane {
         peers_(members_.size()) {
     launcher_.tell(Standing::in, rank_);
   }
-  ~LinkedPlane() override { leave(absl::OkStatus()); }
+  ~LinkedPlane() override { leave(absl::OkStatus(), ""); }
 
   GlobalRank rank() const override { return GlobalRank(rank_); }
   absl::Span<const Member> members() const override { return members_; }
@@ -106,13 +106,13 @@ class LinkedPlane final : public ControlPlane {
 
   void note_failure() override { launcher_.tell(Standing::out, rank_); }
 
-  void leave(const absl::Status& cause) override {
+  void leave(const absl::Status& cause, const std::string& last_notice) override {
     std::scoped_lock one_leaver(leave_mutex_);
     bool had_left = false;
     change([&] { had_left = std::exchange(left_, true); });
     if (had_left || !switchboard_) return;
     launcher_.tell(Standing::out, rank_);
-    switchboard_->leave(cause);
+    switchboard_->leave(cause, last_notice);
   }
 
  private:

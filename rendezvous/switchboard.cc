@@ -110,9 +110,10 @@ class AsioSwitchboard final : public Switchboard {
     if (!goodbye_) send_on(link_to(peer), std::move(frame));
   }
 
-  void leave(const absl::Status& cause) override {
+  void leave(const absl::Status& cause, const std::string& last_notice) override {
     std::unique_lock lock(mutex_);
     admit_waiting();
+    last_notice_ = last_notice;
     goodbye_ = Encoder().status(cause).take();
     for (int peer = 0; peer < std::ssize(peers_); ++peer) {
       if (peer != rank_ && (is_local(peer) || !peers_[peer].links.empty())) say_goodbye(link_to(peer));
@@ -285,7 +286,9 @@ class AsioSwitchboard final : public Switchboard {
   }
 
   void say_goodbye(const LinkPtr& link) {
-    if (goodbye_) send_on(link, {FrameKind::goodbye, *goodbye_});
+    if (!goodbye_) return;
+    if (!last_notice_.empty()) send_on(link, {FrameKind::notice, last_notice_});
+    send_on(link, {FrameKind::goodbye, *goodbye_});
   }
 
   void write(const LinkPtr& link) {
@@ -395,6 +398,7 @@ class AsioSwitchboard final : public Switchboard {
   std::vector<Peer> peers_;
   std::vector<std::function<void()>> held_events_;
   std::optional<std::string> goodbye_;  // Its payload, once this rank is leaving.
+  std::string last_notice_;
   bool started_ = false;
   bool warned_of_accept_ = false;
 };

@@ -45,8 +45,9 @@ class Switchboard {
   virtual void watch(int peer) = 0;
   // Writes what the socket takes now, and queues the rest. A frame for a peer that has gone is dropped.
   virtual void send(int peer, Frame frame) = 0;
-  // Says goodbye, closes every socket and joins the thread. Called once, before the destructor.
-  virtual void leave(const absl::Status& cause) = 0;
+  // Says goodbye, closes every socket and joins the thread. Called once, before the destructor. A `last_notice` that
+  // is not empty goes before each goodbye.
+  virtual void leave(const absl::Status& cause, const std::string& last_notice) = 0;
 };
 
 }  // namespace meshcomm::internal

@@ -61,6 +61,38 @@ TEST_CASE("after a death, a knock fails an idle group and spares one whose call 
   require_ok_but(0, run_ranks(job_on(Backend::shared_memory, 3), body));
 }
 
+TEST_CASE("a rank that leaves after an abort passes it on, in case the aborter has not told everyone yet") {
+  EVERY_BACKEND(backend);
+  const bool failed_before = GENERATE(false, true);
+  const Gate ready, done;
+  on_ranks(job_on(backend, 3), [&](const World& world) {
+    const int rank = rank_of(world);
+    const ProcessGroup alone = warm_group(world, {rank});
+    if (failed_before)
+      channel_of(alone).show(channel_of(alone).health().fail(absl::DataLossError("old"))).IgnoreError();
+    const ProcessGroup pair = rank == 1 ? alone : warm_group(world, {0, 2});
+    ready.meet(world);
+    const absl::Status abort =
+        absl::CancelledError(control_of(world).describe(GlobalRank(1)) + " aborted the world: NaN");
+    if (rank == 1) {
+      // As if it stalled after its first notice.
+      control_of(world).notify(GlobalRank(0),
+                               ControlMessage{Subject::world_aborted, 0, internal::encode_status(abort)}.encode());
+      done.await(1);
+      return EXPECT_EQ(world.group().barrier(), abort);
+    }
+    if (rank == 0) {
+      eventually([&] { return pair.status() == abort; });
+      return EXPECT_EQ(pair.barrier(), abort);
+    }
+    eventually([&] { return !control_of(world).peer_status(GlobalRank(0)).ok(); });
+    const absl::Status result = complete(pair, sum_of_ones(world));
+    done.arrive();
+    EXPECT_EQ(result, abort);
+    EXPECT_EQ(world.group().status(), abort);
+  });
+}
+
 TEST_CASE("long waits on the host and on the GPU that are noted in turn are each warned of once") {
   const std::vector<Outcome> outcomes = run_ranks(job_on(Backend::shared_memory, 2), [](const World& world) {
     internal::WaitWatch& waits = channel_of(world.group()).health().waits();
