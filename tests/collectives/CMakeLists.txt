@@ -1,4 +1,5 @@
-meshcomm_test(collectives op_model.cc operations_test.cc plain_op_test.cc reductions_test.cc refusals_test.cc)
+meshcomm_test(collectives op_model.cc operations_test.cc plain_op_test.cc reductions_test.cc refusals_test.cc
+              shm_paths_test.cc)
 meshcomm_test_on_simulator(collectives)
 # Failures of CPU calls, which are reported by the call itself.
 meshcomm_test(failures arena_test.cc failures_test.cc lifetime_test.cc)
