@@ -134,29 +134,39 @@ absl::Status time_offsets(const World& world, std::string& report) {
   return absl::OkStatus();
 }
 
-absl::Status time_dtypes(const World& world, std::string& report) {
+// Microseconds an all-reduce of `bytes` in float32, bfloat16 and float16, without the rewriting of its input.
+absl::StatusOr<std::vector<double>> time_each_dtype(const World& world, bool shared, ReduceOp op, int64_t bytes) {
   const ProcessGroup group = world.group();
-  report = "memory     bytes  float32 GB/s  bfloat16  float16\n";
+  std::vector<Action> actions;
+  for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
+    MESHCOMM_ASSIGN_OR_RETURN(const Tensor tensor, filled(world, shared, {bytes / size_of(dtype)}, dtype));
+    actions.emplace_back([&group, tensor, op] {
+      std::memset(tensor.data(), kFillByte, tensor.nbytes());
+      return group.all_reduce(tensor, op);
+    });
+  }
+  MESHCOMM_ASSIGN_OR_RETURN(const Tensor idle, filled(world, shared, {bytes}, DType::uint8));
+  actions.emplace_back([&] {
+    std::memset(idle.data(), kFillByte, bytes);
+    return absl::OkStatus();
+  });
+  MESHCOMM_ASSIGN_OR_RETURN(std::vector<double> times, time_beside(world, bytes, actions));
+  const double rewriting = times.back();
+  times.pop_back();
+  for (double& time : times) time -= rewriting;
+  return times;
+}
+
+absl::Status time_dtypes(const World& world, std::string& report) {
+  report = "memory   op     bytes  float32 GB/s  bfloat16  float16\n";
   for (const bool shared : {false, true}) {
-    for (const int64_t bytes : {1 << 10, 32 << 10, 1 << 20, 16 << 20}) {
-      std::vector<Action> actions;
-      for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
-        MESHCOMM_ASSIGN_OR_RETURN(const Tensor tensor, filled(world, shared, {bytes / size_of(dtype)}, dtype));
-        actions.emplace_back([&group, tensor] {
-          std::memset(tensor.data(), kFillByte, tensor.nbytes());
-          return group.all_reduce(tensor);
-        });
+    for (const ReduceOp op : {ReduceOp::sum, ReduceOp::avg, ReduceOp::max}) {
+      for (int64_t bytes = 1 << 10; bytes <= 16 << 20; bytes *= 2) {
+        MESHCOMM_ASSIGN_OR_RETURN(const std::vector<double> times, time_each_dtype(world, shared, op, bytes));
+        absl::StrAppendFormat(&report, "%s   %s %9d  %12.1f  %7.0f%%  %6.0f%%\n", memory_name(shared), to_string(op),
+                              bytes, static_cast<double>(bytes) / times[0] / 1e3, 100 * times[0] / times[1],
+                              100 * times[0] / times[2]);
       }
-      MESHCOMM_ASSIGN_OR_RETURN(const Tensor idle, filled(world, shared, {bytes}, DType::uint8));
-      actions.emplace_back([&] {
-        std::memset(idle.data(), kFillByte, bytes);
-        return absl::OkStatus();
-      });
-      MESHCOMM_ASSIGN_OR_RETURN(std::vector<double> times, time_beside(world, bytes, actions));
-      for (double& time : times) time -= times.back();
-      absl::StrAppendFormat(&report, "%s  %9d  %12.1f  %7.0f%%  %6.0f%%\n", memory_name(shared), bytes,
-                            static_cast<double>(bytes) / times[0] / 1e3, 100 * times[0] / times[1],
-                            100 * times[0] / times[2]);
     }
   }
   return absl::OkStatus();
