@@ -53,6 +53,7 @@ HWY_INLINE auto round_off(D d, hn::Vec<D> bits) {
 struct BFloat16 {
   using Wide = float;
   static constexpr int64_t kBytes = 2;
+  static constexpr int32_t kLargestNumber = 0x7f80;  // The last bits before the NaNs.
 
   template <class D>
   static HWY_INLINE auto load(D d, const std::byte* from) {
@@ -82,6 +83,7 @@ struct SmallFloat {
   static constexpr int kDropped = 23 - kMantissa;
   static constexpr int32_t kNaN = (1 << kSignPlace) - 1;
   static constexpr int32_t kTooLarge = kHasInfinity ? (kNaN >> kMantissa) << kMantissa : kNaN;
+  static constexpr int32_t kLargestNumber = kHasInfinity ? kTooLarge : kNaN - 1;
   static constexpr int32_t kRebias = (127 - kBias) << 23;
   // A float32 whose last place is worth this format's smallest subnormal.
   static constexpr int32_t kSubnormalScale = (127 + 24 - kBias - kMantissa) << 23;
@@ -124,6 +126,7 @@ using Float8E5M2 = SmallFloat<uint8_t, 2, true>;
 struct Float16 {
   using Wide = float;
   static constexpr int64_t kBytes = 2;
+  static constexpr int32_t kLargestNumber = 0x7c00;
 
   template <class D>
   static HWY_INLINE auto load(D d, const std::byte* from) {

@@ -7,9 +7,11 @@
 #include <cmath>
 #include <cstring>
 #include <functional>
+#include <type_traits>
 
 #include "meshcomm/core/bulk_copy.h"
 #include "meshcomm/core/dispatch.h"
+#include "meshcomm/core/prefetch.h"
 #include "meshcomm/core/strands.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -17,6 +19,8 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "meshcomm/core/bfloat16_sum-inl.h"
+#include "meshcomm/core/extremes-inl.h"
 #include "meshcomm/core/float_formats-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -70,6 +74,7 @@ HWY_INLINE int64_t reduce_pairs(D d, const Job job) {
   const int64_t end = job.count - job.count % (2 * pair);
   for (int64_t at = 0; at < end; at += 2 * pair) {
     const int64_t offset = at * Format::kBytes;
+    prefetch_ahead(job.inputs, job.count * Format::kBytes, offset, 2 * gap);
     hn::Vec<D> a, b, c, e;
     load_pair(Format(), d, job.inputs[0] + offset, a, b);
     load_pair(Format(), d, job.inputs[0] + offset + gap, c, e);
@@ -95,24 +100,38 @@ HWY_INLINE int64_t reduce_pairs(D d, const Job job) {
   return end;
 }
 
+template <class Format, ReduceOp kOp, class D, class Job>
+HWY_INLINE int64_t reduce_turns(D d, const Job job) {
+  if constexpr (std::is_same_v<Format, BFloat16> && kOp == ReduceOp::sum &&
+                std::is_same_v<decltype(job.inputs), TwoInputs>) {
+    return sum_two_bfloat16(d, job);
+  } else {
+    return reduce_pairs<Format, kOp>(d, job);
+  }
+}
+
 template <class Format, ReduceOp kOp, class Inputs, class Outputs>
 HWY_INLINE void reduce_buffers(Inputs inputs, Outputs outputs, int64_t count, bool averages) {
   const Buffers<Inputs, Outputs> job{inputs, outputs, count, averages};
-  const hn::ScalableTag<typename Format::Wide> d;
-  const int64_t paired = reduce_pairs<Format, kOp>(d, job);
-  if (paired == count) return;
-  const int64_t done = reduce_vectors<Format, kOp>(d, job, paired);
-  reduce_vectors<Format, kOp>(hn::CappedTag<typename Format::Wide, 1>(), job, done);
+  if constexpr (Format::kBytes <= 2 && (kOp == ReduceOp::min || kOp == ReduceOp::max)) {
+    pick_extremes<Format, kOp>(job);
+  } else {
+    const hn::ScalableTag<typename Format::Wide> d;
+    const int64_t in_turns = reduce_turns<Format, kOp>(d, job);
+    if (in_turns == count) return;
+    const int64_t done = reduce_vectors<Format, kOp>(d, job, in_turns);
+    reduce_vectors<Format, kOp>(hn::CappedTag<typename Format::Wide, 1>(), job, done);
+  }
 }
 
 template <class Format, ReduceOp kOp>
-HWY_NOINLINE void reduce_floats(const Reduction& job) {
+HWY_NOINLINE void reduce_many(const Reduction& job) {
   reduce_buffers<Format, kOp>(job.inputs, job.outputs, job.count, kOp == ReduceOp::sum && job.op == ReduceOp::avg);
 }
 
-// With two inputs, a loop over the buffers would take as long as the sum. More inputs are strands enough.
-template <class Format, size_t kOutputs>
-HWY_INLINE void sum_two(const Reduction& job) {
+// With two inputs, a loop over the buffers would take as long as the arithmetic. More inputs are strands enough.
+template <class Format, ReduceOp kOp, bool kAverages, size_t kOutputs>
+HWY_INLINE void reduce_two(const Reduction& job) {
   const std::byte* const first = job.inputs[0];
   const std::byte* const second = job.inputs[1];
   std::array<std::byte*, kOutputs> starts;
@@ -121,28 +140,30 @@ HWY_INLINE void sum_two(const Reduction& job) {
   in_strands(bytes, bytes, [=](int64_t at, int64_t length) HWY_ATTR {
     auto outputs = starts;
     for (std::byte*& output : outputs) output += at;
-    reduce_buffers<Format, ReduceOp::sum>(std::array{first + at, second + at}, outputs, length / Format::kBytes, false);
+    reduce_buffers<Format, kOp>(TwoInputs{first + at, second + at}, outputs, length / Format::kBytes, kAverages);
   });
 }
 
-template <class Format>
-void sum_floats(const Reduction& job) {
-  if (job.inputs.size() == 2 && job.outputs.size() == 1) return sum_two<Format, 1>(job);
-  if (job.inputs.size() == 2 && job.outputs.size() == 2) return sum_two<Format, 2>(job);
-  reduce_floats<Format, ReduceOp::sum>(job);
+template <class Format, ReduceOp kOp, bool kAverages = false>
+void reduce_floats(const Reduction& job) {
+  // Converting 8-bit floats takes far longer than that loop, and their code is long.
+  if constexpr (Format::kBytes > 1 || (kOp == ReduceOp::sum && !kAverages)) {
+    if (job.inputs.size() == 2 && job.outputs.size() == 1) return reduce_two<Format, kOp, kAverages, 1>(job);
+    if (job.inputs.size() == 2 && job.outputs.size() == 2) return reduce_two<Format, kOp, kAverages, 2>(job);
+  }
+  reduce_many<Format, kOp>(job);
 }
 
 template <class Format>
 void stream_sum(std::byte* to, const std::byte* first, const std::byte* second, int64_t bytes) {
-  const hn::CappedTag<uint32_t, 16> d;  // So a block is whole turns of reduce_pairs().
+  const hn::CappedTag<uint32_t, 16> d;  // So a block is whole turns.
   alignas(64) uint32_t block[kStreamedSumBlockBytes / sizeof(uint32_t)];
   for (int64_t at = 0; at < bytes; at += kStreamedSumBlockBytes) {
-    const Buffers<std::array<const std::byte*, 2>, std::array<std::byte*, 1>> job{
-        {first + at, second + at},
-        {reinterpret_cast<std::byte*>(block)},
-        kStreamedSumBlockBytes / Format::kBytes,
-        false};
-    reduce_pairs<Format, ReduceOp::sum>(hn::RebindToFloat<decltype(d)>(), job);
+    const Buffers<TwoInputs, std::array<std::byte*, 1>> job{{first + at, second + at},
+                                                            {reinterpret_cast<std::byte*>(block)},
+                                                            kStreamedSumBlockBytes / Format::kBytes,
+                                                            false};
+    reduce_turns<Format, ReduceOp::sum>(hn::RebindToFloat<decltype(d)>(), job);
     for (size_t lane = 0; lane < std::size(block); lane += hn::Lanes(d)) {
       hn::Stream(hn::Load(d, block + lane), d, reinterpret_cast<uint32_t*>(to + at) + lane);
     }
@@ -151,11 +172,11 @@ void stream_sum(std::byte* to, const std::byte* first, const std::byte* second, 
 
 template <class Format>
 ReduceKernel* float_kernel(ReduceOp op) {
-  if (op == ReduceOp::sum) return sum_floats<Format>;
+  if (op == ReduceOp::sum) return reduce_floats<Format, ReduceOp::sum>;
   if (op == ReduceOp::product) return reduce_floats<Format, ReduceOp::product>;
   if (op == ReduceOp::min) return reduce_floats<Format, ReduceOp::min>;
   if (op == ReduceOp::max) return reduce_floats<Format, ReduceOp::max>;
-  return reduce_floats<Format, ReduceOp::sum>;
+  return reduce_floats<Format, ReduceOp::sum, true>;
 }
 
 // Highway lacks some integer operations, so these are plain loops over a block, which the compiler vectorises.
@@ -215,7 +236,7 @@ void reduce_complex(const Reduction& job) {
       return Complex{products[0] - products[1], products[2] + products[3]};
     });
   }
-  reduce_floats<NativeFloat<Real>, ReduceOp::sum>({job.inputs, job.outputs, 2 * job.count, job.dtype, job.op});
+  reduce_many<NativeFloat<Real>, ReduceOp::sum>({job.inputs, job.outputs, 2 * job.count, job.dtype, job.op});
 }
 
 // Calls `visit` with the format of a float that widens to float32.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -20,6 +21,9 @@ struct Reduction {
   DType dtype = DType::float32;
   ReduceOp op = ReduceOp::sum;
 };
+
+// Kernels have code of their own for a pair.
+using TwoInputs = std::array<const std::byte*, 2>;
 
 // Whether `op` has a meaning for `inputs` values of `dtype`.
 absl::Status check_reducible(DType dtype, ReduceOp op, int inputs);

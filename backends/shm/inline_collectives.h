@@ -5,6 +5,7 @@
 #include "meshcomm/backends/flat_op.h"
 #include "meshcomm/backends/shm/mover.h"
 #include "meshcomm/backends/shm/steps.h"
+#include "meshcomm/core/prefetch.h"
 
 namespace meshcomm::internal::shm {
 
@@ -49,7 +50,7 @@ class InlineCollectives {
       if (kFromRoot ? sender != rank : distance > 0) {
         piece = steps_.slot(sender, step).payload(slot_bytes) + (kDeals ? place_of(rank, sender) * bytes : 0);
         MESHCOMM_RETURN_IF_ERROR(steps_.await(sender, step));
-        if (is_reduction(kKind)) Mover::prefetch_input(piece, bytes);
+        if (is_reduction(kKind)) prefetch_start(piece, bytes);
       }
       if constexpr (is_reduction(kKind)) {
         inputs_[sender] = piece;

@@ -4,6 +4,7 @@
 #include <bit>
 #include <functional>
 
+#include "meshcomm/core/prefetch.h"
 #include "meshcomm/core/strands.h"
 
 namespace meshcomm::internal::shm {
@@ -19,6 +20,9 @@ int64_t Mover::stream_sum(std::byte* to, const std::byte* first, const std::byte
 }
 
 void Mover::reduce(absl::Span<const std::byte* const> inputs, absl::Span<const CopyTarget> targets, int64_t bytes) {
+  if (inputs.size() == 2 && bytes < kPrefetchedBelowBytes) {
+    for (const std::byte* const input : inputs) prefetch_start(input, bytes);
+  }
   const int element_bits = std::countr_zero(static_cast<uint64_t>(size_of(job_.dtype)));
   const auto* const streamed = std::find_if(targets.begin(), targets.end(), std::mem_fn(&CopyTarget::streaming));
   const bool any_streams = streamed != targets.end();

@@ -66,13 +66,6 @@ class Mover {
     kernel_ = reduce_kernel(op.dtype, op.reduce);
   }
 
-  // A kernel that converts its elements takes so many instructions a line that it would fetch them almost one by one.
-  static void prefetch_input(const std::byte* piece, int64_t bytes) {
-    if (bytes <= kLine) return;
-    asm volatile("");  // See Steps::prepare_to_publish().
-    for (int64_t at = 0; at < std::min(bytes, kPrefetchedInputBytes); at += kLine) __builtin_prefetch(piece + at);
-  }
-
   void reduce_few(absl::Span<const std::byte* const> inputs, absl::Span<std::byte* const> outputs, int64_t count) {
     bytes_read_ += count * size_of(job_.dtype) * std::ssize(inputs);
     job_.inputs = inputs;

@@ -4,6 +4,7 @@
 #include "meshcomm/backends/shm/mover.h"
 #include "meshcomm/backends/shm/steps.h"
 #include "meshcomm/backends/shm/trays.h"
+#include "meshcomm/core/prefetch.h"
 
 namespace meshcomm::internal::shm {
 
@@ -69,7 +70,7 @@ class PairCollectives {
                                       : kTrades    ? trays_.theirs(0, peer)
                                                    : steps.slot(peer, step).aligned;
       if constexpr (is_reduction(kKind)) {
-        if (!kBesideStamp) Mover::prefetch_input(theirs, bytes);
+        if (!kBesideStamp) prefetch_start(theirs, bytes);
         const std::byte* inputs[2];
         inputs[rank] = piece_for(rank);
         inputs[peer] = theirs;

@@ -12,9 +12,6 @@ namespace meshcomm::internal::shm {
 // Up to here, even pieces go inline.
 inline constexpr int64_t kInlineUpToBytes = 1 << 10;
 
-// Past this much of another member's input, the processor's own fetching has got going.
-inline constexpr int64_t kPrefetchedInputBytes = 2 << 10;
-
 // Between these, a loop of vectors beats memcpy on Zen 3, which is slow to start a longer copy but then catches up.
 inline constexpr int64_t kLoopedPastBytes = 2 << 10, kLoopedBelowBytes = 8 << 10;
 

@@ -2,8 +2,10 @@
 #include "meshcomm/core/reduction.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
+#include <functional>
 
 #include "meshcomm/core/bulk_copy.h"
 #include "meshcomm/core/strands.h"
@@ -115,25 +117,99 @@ TEST_CASE("small floats accumulate in float32 and round once") {
   });
 }
 
-// Sums of two have code of their own, which takes long buffers in strands.
+// What `op` gives for two inputs, written over the second and into a buffer of its own.
+template <typename Accumulator, class Read, class Round>
+void check_two(std::array<Bytes, 2> pairs, DType dtype, ReduceOp op, Read read, Round round) {
+  auto& [first, second] = pairs;
+  const Context context(to_string(dtype) + " " + to_string(op));
+  const int64_t count = std::ssize(first) / size_of(dtype);
+  const Bytes result = reduce({first, second}, dtype, op);
+  Bytes alone(first.size());
+  internal::reduce_on_cpu({{raw(first), raw(second)}, {raw(alone)}, count, dtype, op});
+  for (int64_t at = 0; at < count; ++at) {
+    const auto total = combine<Accumulator>(read(first, at), read(second, at), op);
+    const double expected = round(op == ReduceOp::avg ? total / 2 : total);
+    expect_same(read(result, at), expected);
+    expect_same(read(alone, at), expected);
+  }
+}
+
+void check_two(const Format& format, const std::array<Bytes, 2>& pairs, ReduceOp op) {
+  check_two<float>(
+      pairs, format.dtype, op, [&](const Bytes& bytes, size_t at) { return format.at(bytes, at); },
+      [&](double value) { return format.round(value); });
+}
+
+// In the first half their exponents are alike, so that ties are common.
+std::array<Bytes, 2> random_pairs(int64_t bytes) {
+  std::array<Bytes, 2> pairs = {random_bytes(bytes, 4), random_bytes(bytes, 5)};
+  for (int64_t at = 1; at < bytes / 2; at += 2) pairs[1][at] = pairs[0][at];
+  return pairs;
+}
+
+// Two inputs have code of their own, which takes long buffers in strands.
 TEST_CASE("a sum of two small floats is the nearest, at any length and into any number of outputs") {
   in_each_way([] {
     for (const Format& format : small_formats()) {
-      const Context context(to_string(format.dtype));
-      const int64_t count = 2 * internal::kStrandsFromBytes + 7;
-      Bytes first = random_bytes(count * size_of(format.dtype), 4), second = random_bytes(std::ssize(first), 5);
-      // With exponents alike, ties are common.
-      for (size_t at = 1; at < first.size() / 2; at += 2) second[at] = first[at];
-      const Bytes result = reduce({first, second}, format.dtype, ReduceOp::sum);
-      Bytes alone(first.size());
-      internal::reduce_on_cpu({{raw(first), raw(second)}, {raw(alone)}, count, format.dtype, ReduceOp::sum});
-      for (int64_t at = 0; at < count; ++at) {
-        const double expected =
-            format.round(static_cast<float>(format.at(first, at)) + static_cast<float>(format.at(second, at)));
-        expect_same(format.at(result, at), expected);
-        expect_same(format.at(alone, at), expected);
+      check_two(format, random_pairs((2 * internal::kStrandsFromBytes + 7) * size_of(format.dtype)), ReduceOp::sum);
+    }
+  });
+}
+
+TEST_CASE("two floats reduce rightly by every op") {
+  const std::array<Bytes, 2> pairs = random_pairs(internal::kStrandsFromBytes + 248);
+  in_each_way([&] {
+    for (const ReduceOp op : kOps) {
+      check_two<float>(pairs, DType::float32, op, element<float>, std::identity());
+      check_two<double>(pairs, DType::float64, op, element<double>, std::identity());
+      for (const Format& format : small_formats()) check_two(format, pairs, op);
+    }
+  });
+}
+
+// Each of `values` beside each, in the first buffer and in the second.
+std::array<Bytes, 2> all_pairs(const std::vector<uint16_t>& values, DType dtype) {
+  std::array<Bytes, 2> pairs;
+  for (const uint16_t first : values) {
+    for (const uint16_t second : values) {
+      for (int shift = 0; shift < 8 * size_of(dtype); shift += 8) {
+        pairs[0].push_back(first >> shift);
+        pairs[1].push_back(second >> shift);
       }
     }
+  }
+  return pairs;
+}
+
+TEST_CASE("zeros, infinities, NaNs and their neighbours reduce as in float32") {
+  for (const Format& format : small_formats()) {
+    const uint32_t too_large = format.values.size() - 1;
+    std::vector<uint16_t> edges;
+    for (const uint32_t bits :
+         {0U, 1U, 2U, 3U, too_large - 2, too_large - 1, too_large, too_large + 1, format.sign - 1}) {
+      edges.push_back(bits);
+      edges.push_back(bits ^ format.sign);
+    }
+    const std::array<Bytes, 2> pairs = all_pairs(edges, format.dtype);
+    on_each_target([&] {
+      for (const ReduceOp op : kOps) check_two(format, pairs, op);
+    });
+  }
+}
+
+// A small addend can bring a sum nearer to a tie than random ones do.
+TEST_CASE("a sum of two bfloat16 rounds rightly just beside a tie") {
+  const Format format(DType::bfloat16, 7);
+  std::vector<uint16_t> values;
+  for (const int exponent : {0, 1, 7, 8, 9, 10, 11, 243, 244, 245, 246, 247, 253, 254}) {
+    for (const int mantissa : {0, 1, 2, 126, 127}) {
+      values.push_back(exponent << 7 | mantissa);
+      values.push_back(values.back() | format.sign);
+    }
+  }
+  const std::array<Bytes, 2> pairs = all_pairs(values, format.dtype);
+  on_each_target([&] {
+    for (const ReduceOp op : {ReduceOp::sum, ReduceOp::avg}) check_two(format, pairs, op);
   });
 }
 

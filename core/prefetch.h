@@ -1,0 +1,41 @@
+// Prefetching for the inputs of a reduction, which are mostly in other cores' caches. A kernel that converts its
+// elements takes so many instructions a line that it would fetch them almost one by one.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "meshcomm/core/reduction.h"
+
+namespace meshcomm::internal {
+
+inline constexpr int64_t kPrefetchedLineBytes = 64;
+// About what is reduced while a line comes from a far core.
+inline constexpr int64_t kPrefetchLeadBytes = 1 << 10;
+// In a longer range, the processor's own fetching gets going.
+inline constexpr int64_t kPrefetchedBelowBytes = 48 << 10;
+
+[[gnu::always_inline]] inline void prefetch_lines(const std::byte* from, int64_t bytes) {
+  asm volatile("");  // Or GCC takes a function that only prefetches for one that does nothing, and drops its calls.
+  for (int64_t at = 0; at < bytes; at += kPrefetchedLineBytes) __builtin_prefetch(from + at);
+}
+
+// Before a kernel runs, by whoever knows that `input` is elsewhere.
+[[gnu::always_inline]] inline void prefetch_start(const std::byte* input, int64_t bytes) {
+  if (bytes > kPrefetchedLineBytes) prefetch_lines(input, std::min(bytes, kPrefetchLeadBytes));
+}
+
+// In each turn of a kernel, which takes `turn` bytes from `at`. It stops at the inputs' end, since another core may be
+// writing what follows. More than two inputs keep enough lines on their way, and are slower for it.
+template <class Inputs>
+[[gnu::always_inline]] inline void prefetch_ahead(const Inputs& inputs, int64_t bytes, int64_t at, int64_t turn) {
+  if constexpr (std::is_same_v<Inputs, TwoInputs>) {
+    const int64_t last = bytes < kPrefetchedBelowBytes ? bytes - kPrefetchLeadBytes - turn : -1;
+    if (at > last) return;
+    for (const std::byte* const input : inputs) prefetch_lines(input + at + kPrefetchLeadBytes, turn);
+  }
+}
+
+}  // namespace meshcomm::internal
