@@ -11,7 +11,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <limits>
 
 #include "meshcomm/core/dtype.h"
 #include "meshcomm/core/float_formats-inl.h"
@@ -24,12 +23,12 @@ namespace meshcomm::internal::HWY_NAMESPACE {
 // the NaNs beyond it wrap around and join the others at the top.
 template <class Format, ReduceOp kOp, class D>
 HWY_INLINE auto winning_key(D d, hn::Vec<D> bits) {
-  const hn::RebindToUnsigned<D> du;
-  const auto sign = hn::Set(d, std::numeric_limits<hn::TFromD<D>>::min());
-  const auto above_zero = hn::Max(bits, hn::Zero(d));
-  const auto below_zero = hn::BitCast(d, hn::Max(hn::BitCast(du, bits), hn::BitCast(du, sign)));  // With the sign bit.
+  const hn::RebindToUnsigned<D> du;  // On Arm, GCC assumes that signed lanes do not wrap.
+  const auto sign = hn::Set(du, hwy::SignMask<hn::TFromD<D>>());
+  const auto above_zero = hn::BitCast(du, hn::Max(bits, hn::Zero(d)));
+  const auto below_zero = hn::Max(hn::BitCast(du, bits), sign);  // With the sign bit.
   const auto lead = kOp == ReduceOp::max ? hn::Sub(above_zero, below_zero) : hn::Sub(below_zero, above_zero);
-  return hn::Add(lead, hn::Set(d, Format::kLargestNumber));
+  return hn::BitCast(d, hn::Add(lead, hn::Set(du, Format::kLargestNumber)));
 }
 
 // Takes two vectors at a time from byte `at` for as long as they fit, or else one. Returns where it stopped.
