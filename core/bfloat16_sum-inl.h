@@ -19,8 +19,8 @@ HWY_BEFORE_NAMESPACE();
 namespace meshcomm::internal::HWY_NAMESPACE {
 
 // Leaves the rounded high half of each sum in its low half. Read as an integer and added to a float whose last place
-// is worth 2^16, the bits are rounded by the adder. Converting them drops up to 7 bits first, which is harmless only
-// because a sum of two bfloat16, or half of one, is either on a tie or at least 2^7 from it.
+// is worth 2^16, the bits are rounded by the adder. The conversion first rounds off up to 7 bits. That is harmless only
+// because a sum of two bfloat16, or half of one, is on a tie or at least 2^7 of float32's last places from it.
 template <class D>
 HWY_INLINE auto round_sum_of_two(D d, hn::Vec<D> sum, bool averages) {
   if (averages) sum = hn::Mul(sum, hn::Set(d, 0.5F));

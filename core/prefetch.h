@@ -1,5 +1,5 @@
-// Prefetching for the inputs of a reduction, which are mostly in other cores' caches. A kernel that converts its
-// elements takes so many instructions a line that it would fetch them almost one by one.
+// Prefetching for the inputs of a reduction, which are mostly in other cores' caches. It helps all floats a little, and
+// small ones most: their kernels take so many instructions a line that they would fetch lines almost one by one.
 #pragma once
 
 #include <algorithm>
@@ -22,7 +22,7 @@ inline constexpr int64_t kPrefetchedBelowBytes = 48 << 10;
   for (int64_t at = 0; at < bytes; at += kPrefetchedLineBytes) __builtin_prefetch(from + at);
 }
 
-// Before a kernel runs, by whoever knows that `input` is elsewhere.
+// Before a kernel runs, for the lines that it does not prefetch itself.
 [[gnu::always_inline]] inline void prefetch_start(const std::byte* input, int64_t bytes) {
   if (bytes > kPrefetchedLineBytes) prefetch_lines(input, std::min(bytes, kPrefetchLeadBytes));
 }

@@ -146,7 +146,7 @@ HWY_INLINE void reduce_two(const Reduction& job) {
 
 template <class Format, ReduceOp kOp, bool kAverages = false>
 void reduce_floats(const Reduction& job) {
-  // Converting 8-bit floats takes far longer than that loop, and their code is long.
+  // The code of 8-bit floats is long and gains little this way, so only their sum has it.
   if constexpr (Format::kBytes > 1 || (kOp == ReduceOp::sum && !kAverages)) {
     if (job.inputs.size() == 2 && job.outputs.size() == 1) return reduce_two<Format, kOp, kAverages, 1>(job);
     if (job.inputs.size() == 2 && job.outputs.size() == 2) return reduce_two<Format, kOp, kAverages, 2>(job);

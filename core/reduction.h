@@ -12,8 +12,8 @@ namespace meshcomm::internal {
 
 // Combines flat buffers element by element, in the order given, and stores the result in every output. An output
 // may be one of the inputs. 16-bit and 8-bit floats accumulate in float32 and are rounded once; avg is a sum and
-// one division; NaN wins in min and max. An element's result does not depend on its position or on `count`,
-// but for which of several NaNs it keeps.
+// one division; NaN wins in min and max. An element's result depends on its inputs alone, but for
+// which of several NaNs it keeps: that varies with its position, the number of outputs, strands and the processor.
 struct Reduction {
   absl::Span<const std::byte* const> inputs;
   absl::Span<std::byte* const> outputs;

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "meshcomm/backends/shm/segment.h"
+#include "meshcomm/core/strands.h"
 
 namespace meshcomm::internal::shm {
 
@@ -26,6 +27,7 @@ inline constexpr int64_t kFetchedTwiceBelowBytes = 48 << 10;
 
 // Up to here, a reduction's time is in its steps, so each member reads all the inputs and saves one.
 inline constexpr int64_t kOnePhaseUpToBytes = 32 << 10;
+static_assert(kOnePhaseUpToBytes < kStrandsFromBytes, "A member that goes in strands may keep the other of two NaNs");
 
 inline constexpr int64_t kSmallestChunkBytes = 8 << 10;
 inline constexpr int kUsualChunks = 4;

@@ -6,6 +6,7 @@
 
 #include "meshcomm/backends/shm/collective.h"
 #include "meshcomm/backends/tiered/rounds.h"
+#include "meshcomm/core/strands.h"
 
 namespace meshcomm::internal::tiered {
 
@@ -18,6 +19,8 @@ inline constexpr int64_t kScratchBytes = 8 << 20;
 inline constexpr int64_t kChunkBytes = 4 << 20;
 // Up to this many bytes over all members, a reduction brings the inputs to whoever needs the result.
 inline constexpr int64_t kReduceWholeUpToBytes = 64 << 10;
+static_assert(kReduceWholeUpToBytes / 2 < kStrandsFromBytes,
+              "A host that goes in strands may keep the other of two NaNs");
 
 // The collectives of a group that spans hosts, as rounds of messages.
 //

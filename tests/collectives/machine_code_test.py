@@ -30,8 +30,9 @@ assert len(reducing) == 6, [name for name, _ in reducing]
 without_prefetch = [name for name, code in reducing if "prefetcht0" not in code]
 assert not without_prefetch, without_prefetch
 
-# The kernels of two 16-bit inputs, for each of the five ops.
+# The kernels of two 16-bit inputs, for each of the five ops. With one output or two, each prefetches a line or more
+# of both inputs.
 kernels = [(name, code) for name, code in moving if re.search(r"::reduce_floats<[^,]*Float16,", name)]
 assert len(kernels) == 10, [name for name, _ in kernels]
-without_prefetch = [name for name, code in kernels if "prefetcht0" not in code]
+without_prefetch = [name for name, code in kernels if code.count("prefetcht0") < 4]
 assert not without_prefetch, without_prefetch

@@ -54,24 +54,27 @@ TEST_CASE("all ranks get the same bits, wherever in a cache line the tensor of e
     for (const DType dtype : {DType::float8_e5m2, DType::float16, DType::bfloat16, DType::float32, DType::complex128}) {
       for_each_path(world, dtype, [&](const Tensor& whole) {
         const int64_t count = std::max<int64_t>(whole.numel() - 16, 0);
-        const auto sum_at = [&](int64_t start, const Bytes& input) {
+        const auto reduce_at = [&](int64_t start, const Bytes& input, ReduceOp op = ReduceOp::sum) {
           const Tensor tensor = VALUE(whole.narrow(0, count > 0 ? start : 0, count));
           set_bytes(tensor, input);
-          EXPECT_OK(world.group().all_reduce(tensor));
+          EXPECT_OK(world.group().all_reduce(tensor, op));
           return tensor;
         };
         Bytes input = random_bytes(count * size_of(dtype), rank);
         for (uint8_t& byte : input) byte &= 0xbf;  // Finite in every dtype.
-        const Bytes aligned = bytes_of(sum_at(0, input));
-        EXPECT(bytes_of(sum_at(1 + 5 * rank, input)) == aligned);
+        const Bytes aligned = bytes_of(reduce_at(0, input));
+        EXPECT(bytes_of(reduce_at(1 + 5 * rank, input)) == aligned);
 
-        // Which of two NaNs a sum keeps can depend on the loop that an element falls to.
+        // Which of two NaNs is kept can depend on the loop that an element falls to.
         std::fill(input.begin(), input.end(), 0xff);
         for (size_t at = 0; at < input.size(); at += size_of(dtype)) input[at] -= rank;
-        const Tensor sum = sum_at(5 * rank, input);
-        const Bytes own = bytes_of(sum);
-        EXPECT_OK(world.group().broadcast(sum, GroupRank(0)));
-        EXPECT(bytes_of(sum) == own);
+        for (const ReduceOp op : {ReduceOp::sum, ReduceOp::avg, ReduceOp::product, ReduceOp::min, ReduceOp::max}) {
+          if (dtype == DType::complex128 && (op == ReduceOp::min || op == ReduceOp::max)) continue;
+          const Tensor result = reduce_at(5 * rank, input, op);
+          const Bytes own = bytes_of(result);
+          EXPECT_OK(world.group().broadcast(result, GroupRank(0)));
+          EXPECT(bytes_of(result) == own);
+        }
       });
     }
   });

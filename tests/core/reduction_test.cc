@@ -1,6 +1,9 @@
 // The CPU's kernels, on each instruction set that this machine has, against arithmetic in doubles.
 #include "meshcomm/core/reduction.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -148,7 +151,7 @@ std::array<Bytes, 2> random_pairs(int64_t bytes) {
 }
 
 // Two inputs have code of their own, which takes long buffers in strands.
-TEST_CASE("a sum of two small floats is the nearest, at any length and into any number of outputs") {
+TEST_CASE("a sum of two small floats is the nearest, in strands and into any number of outputs") {
   in_each_way([] {
     for (const Format& format : small_formats()) {
       check_two(format, random_pairs((2 * internal::kStrandsFromBytes + 7) * size_of(format.dtype)), ReduceOp::sum);
@@ -163,6 +166,48 @@ TEST_CASE("two floats reduce rightly by every op") {
       check_two<float>(pairs, DType::float32, op, element<float>, std::identity());
       check_two<double>(pairs, DType::float64, op, element<double>, std::identity());
       for (const Format& format : small_formats()) check_two(format, pairs, op);
+    }
+  });
+}
+
+// A page between two that cannot be touched.
+class GuardedPage {
+ public:
+  GuardedPage() { EXPECT_EQ(mprotect(begin(), bytes_, PROT_READ | PROT_WRITE), 0); }
+  GuardedPage(const GuardedPage&) = delete;
+  GuardedPage& operator=(const GuardedPage&) = delete;
+  ~GuardedPage() { munmap(mapping_, 3 * bytes_); }
+
+  std::byte* put(const Bytes& from, int64_t bytes, bool at_end) {
+    return static_cast<std::byte*>(std::memcpy(at_end ? begin() + bytes_ - bytes : begin(), from.data(), bytes));
+  }
+
+ private:
+  std::byte* begin() const { return static_cast<std::byte*>(mapping_) + bytes_; }
+
+  int64_t bytes_ = sysconf(_SC_PAGESIZE);
+  void* mapping_ = mmap(nullptr, 3 * bytes_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+};
+
+TEST_CASE("two floats reduce in place alike at every short length, and touch nothing beside their buffers") {
+  constexpr int64_t kLongest = 2 * 256 + 64;  // Two turns of the widest loop, and a vector.
+  std::array<Bytes, 2> pairs = random_pairs(kLongest);
+  for (uint8_t& byte : pairs[1]) byte &= 0xbf;  // Finite, since either of two NaNs may be kept.
+  GuardedPage first_page, second_page;
+  on_each_target([&] {
+    for (const DType dtype : {DType::float8_e5m2, DType::float16, DType::bfloat16, DType::float32}) {
+      for (const ReduceOp op : kOps) {
+        const Context context(to_string(dtype) + " " + to_string(op));
+        const Bytes expected = reduce({pairs[0], pairs[1]}, dtype, op);
+        for (int64_t bytes = size_of(dtype); bytes <= kLongest; bytes += size_of(dtype)) {
+          for (const bool at_end : {false, true}) {
+            std::byte* const first = first_page.put(pairs[0], bytes, at_end);
+            std::byte* const second = second_page.put(pairs[1], bytes, at_end);
+            internal::reduce_on_cpu({{first, second}, {first}, bytes / size_of(dtype), dtype, op});
+            EXPECT_EQ(std::memcmp(first, expected.data(), bytes), 0);
+          }
+        }
+      }
     }
   });
 }
