@@ -137,17 +137,19 @@ absl::Status time_offsets(const World& world, std::string& report) {
 // Microseconds an all-reduce of `bytes` in float32, bfloat16 and float16, without the rewriting of its input.
 absl::StatusOr<std::vector<double>> time_each_dtype(const World& world, bool shared, ReduceOp op, int64_t bytes) {
   const ProcessGroup group = world.group();
+  // One buffer serves all, since a time also depends on the address and on what else fills the cache.
+  MESHCOMM_ASSIGN_OR_RETURN(const Tensor buffer, filled(world, shared, {bytes}, DType::uint8));
   std::vector<Action> actions;
   for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
-    MESHCOMM_ASSIGN_OR_RETURN(const Tensor tensor, filled(world, shared, {bytes / size_of(dtype)}, dtype));
+    MESHCOMM_ASSIGN_OR_RETURN(const Tensor tensor,
+                              Tensor::view(buffer.data(), {bytes / size_of(dtype)}, dtype, Device::cpu()));
     actions.emplace_back([&group, tensor, op] {
       std::memset(tensor.data(), kFillByte, tensor.nbytes());
       return group.all_reduce(tensor, op);
     });
   }
-  MESHCOMM_ASSIGN_OR_RETURN(const Tensor idle, filled(world, shared, {bytes}, DType::uint8));
   actions.emplace_back([&] {
-    std::memset(idle.data(), kFillByte, bytes);
+    std::memset(buffer.data(), kFillByte, bytes);
     return absl::OkStatus();
   });
   MESHCOMM_ASSIGN_OR_RETURN(std::vector<double> times, time_beside(world, bytes, actions));
