@@ -28,11 +28,13 @@ constexpr const char* kPrograms[] = {"broadcast_perf", "all_gather_perf", "all_r
 
 using Action = std::function<absl::Status()>;
 
-// Microseconds a call of each action, which goes through about `bytes`.
-absl::StatusOr<std::vector<double>> time_beside(const World& world, int64_t bytes, const std::vector<Action>& actions) {
+// Microseconds a call of each action, which goes through about `bytes`. Each turn begins with `untimed` calls.
+absl::StatusOr<std::vector<double>> time_beside(const World& world, int64_t bytes, const std::vector<Action>& actions,
+                                                int untimed = 0) {
   const int rounds = bytes > 32 << 20 ? 3 : 9;
   const int64_t calls = 2 + (2 << 20) / (bytes + 2048);
   const auto time_turn = [&](size_t index) -> absl::StatusOr<double> {
+    for (int call = 0; call < untimed; ++call) MESHCOMM_RETURN_IF_ERROR(actions[index]());
     MESHCOMM_RETURN_IF_ERROR(world.group().barrier());
     const Clock::time_point began = Clock::now();
     for (int64_t call = 0; call < calls; ++call) MESHCOMM_RETURN_IF_ERROR(actions[index]());
@@ -152,7 +154,8 @@ absl::StatusOr<std::vector<double>> time_each_dtype(const World& world, bool sha
     std::memset(buffer.data(), kFillByte, bytes);
     return absl::OkStatus();
   });
-  MESHCOMM_ASSIGN_OR_RETURN(std::vector<double> times, time_beside(world, bytes, actions));
+  // Rewriting takes back the lines that the last all-reduce gave away, so a turn must not pay for the one before it.
+  MESHCOMM_ASSIGN_OR_RETURN(std::vector<double> times, time_beside(world, bytes, actions, /*untimed=*/2));
   const double rewriting = times.back();
   times.pop_back();
   for (double& time : times) time -= rewriting;
