@@ -129,8 +129,10 @@ HWY_NOINLINE void reduce_many(const Reduction& job) {
   reduce_buffers<Format, kOp>(job.inputs, job.outputs, job.count, kOp == ReduceOp::sum && job.op == ReduceOp::avg);
 }
 
+constexpr ReduceOp combining(ReduceOp op) { return op == ReduceOp::avg ? ReduceOp::sum : op; }
+
 // With two inputs, a loop over the buffers would take as long as the arithmetic. More inputs are strands enough.
-template <class Format, ReduceOp kOp, bool kAverages, size_t kOutputs>
+template <class Format, ReduceOp kOp, size_t kOutputs>
 HWY_INLINE void reduce_two(const Reduction& job) {
   const std::byte* const first = job.inputs[0];
   const std::byte* const second = job.inputs[1];
@@ -140,18 +142,19 @@ HWY_INLINE void reduce_two(const Reduction& job) {
   in_strands(bytes, bytes, [=](int64_t at, int64_t length) HWY_ATTR {
     auto outputs = starts;
     for (std::byte*& output : outputs) output += at;
-    reduce_buffers<Format, kOp>(TwoInputs{first + at, second + at}, outputs, length / Format::kBytes, kAverages);
+    reduce_buffers<Format, combining(kOp)>(TwoInputs{first + at, second + at}, outputs, length / Format::kBytes,
+                                           kOp == ReduceOp::avg);
   });
 }
 
-template <class Format, ReduceOp kOp, bool kAverages = false>
+template <class Format, ReduceOp kOp>
 void reduce_floats(const Reduction& job) {
   // The code of 8-bit floats is long and gains little this way, so only their sum has it.
-  if constexpr (Format::kBytes > 1 || (kOp == ReduceOp::sum && !kAverages)) {
-    if (job.inputs.size() == 2 && job.outputs.size() == 1) return reduce_two<Format, kOp, kAverages, 1>(job);
-    if (job.inputs.size() == 2 && job.outputs.size() == 2) return reduce_two<Format, kOp, kAverages, 2>(job);
+  if constexpr (Format::kBytes > 1 || kOp == ReduceOp::sum) {
+    if (job.inputs.size() == 2 && job.outputs.size() == 1) return reduce_two<Format, kOp, 1>(job);
+    if (job.inputs.size() == 2 && job.outputs.size() == 2) return reduce_two<Format, kOp, 2>(job);
   }
-  reduce_many<Format, kOp>(job);
+  reduce_many<Format, combining(kOp)>(job);
 }
 
 template <class Format>
@@ -176,7 +179,7 @@ ReduceKernel* float_kernel(ReduceOp op) {
   if (op == ReduceOp::product) return reduce_floats<Format, ReduceOp::product>;
   if (op == ReduceOp::min) return reduce_floats<Format, ReduceOp::min>;
   if (op == ReduceOp::max) return reduce_floats<Format, ReduceOp::max>;
-  return reduce_floats<Format, ReduceOp::sum, true>;
+  return reduce_floats<Format, ReduceOp::avg>;
 }
 
 // Highway lacks some integer operations, so these are plain loops over a block, which the compiler vectorises.
@@ -236,7 +239,7 @@ void reduce_complex(const Reduction& job) {
       return Complex{products[0] - products[1], products[2] + products[3]};
     });
   }
-  reduce_many<NativeFloat<Real>, ReduceOp::sum>({job.inputs, job.outputs, 2 * job.count, job.dtype, job.op});
+  float_kernel<NativeFloat<Real>>(job.op)({job.inputs, job.outputs, 2 * job.count, job.dtype, job.op});
 }
 
 // Calls `visit` with the format of a float that widens to float32.
