@@ -17,8 +17,6 @@ namespace meshcomm::internal::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-constexpr int64_t kLine = 64;
-
 // Whole lines only: a partly streamed one is read back from memory after all.
 template <bool kStreaming>
 HWY_INLINE void copy_lines(std::byte* to, const std::byte* from, int64_t bytes) {

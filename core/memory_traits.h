@@ -5,6 +5,8 @@
 
 namespace meshcomm::internal {
 
+inline constexpr int64_t kLine = 64;  // Of a cache, in bytes.
+
 struct MemoryTraits {
   int64_t usable_cache_bytes;         // Of the last level.
   bool gains_from_strands;            // See in_strands().

@@ -8,23 +8,23 @@
 #include <type_traits>
 
 #include "meshcomm/core/reduction.h"
+#include "meshcomm/core/strands.h"
 
 namespace meshcomm::internal {
 
-inline constexpr int64_t kPrefetchedLineBytes = 64;
 // About what is reduced while a line comes from a far core.
 inline constexpr int64_t kPrefetchLeadBytes = 1 << 10;
 // In a longer range, the processor's own fetching gets going.
-inline constexpr int64_t kPrefetchedBelowBytes = 48 << 10;
+inline constexpr int64_t kPrefetchedBelowBytes = kStrandsFromBytes;
 
 [[gnu::always_inline]] inline void prefetch_lines(const std::byte* from, int64_t bytes) {
   asm volatile("");  // Or GCC takes a function that only prefetches for one that does nothing, and drops its calls.
-  for (int64_t at = 0; at < bytes; at += kPrefetchedLineBytes) __builtin_prefetch(from + at);
+  for (int64_t at = 0; at < bytes; at += kLine) __builtin_prefetch(from + at);
 }
 
 // Before a kernel runs, for the lines that it does not prefetch itself.
 [[gnu::always_inline]] inline void prefetch_start(const std::byte* input, int64_t bytes) {
-  if (bytes > kPrefetchedLineBytes) prefetch_lines(input, std::min(bytes, kPrefetchLeadBytes));
+  if (bytes > kLine) prefetch_lines(input, std::min(bytes, kPrefetchLeadBytes));
 }
 
 // In each turn of a kernel, which takes `turn` bytes from `at`. It stops at the inputs' end, since another core may be

@@ -7,11 +7,12 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "meshcomm/core/memory_traits.h"
 #include "meshcomm/core/spacing.h"
 
 namespace meshcomm::internal::shm {
 
-inline constexpr int64_t kLine = 64;
+using internal::kLine;
 inline constexpr size_t kApart = 128;  // Processors fetch lines in pairs.
 
 inline constexpr int kSlots = 8;
