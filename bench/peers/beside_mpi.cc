@@ -4,7 +4,7 @@
 //
 // For each cell rank 0 prints the operation, the bytes in the larger buffer, and the median microseconds a call of
 // MPI, of meshcomm on the same plain buffers, and of meshcomm on tensors from World::empty. At 2 ranks the
-// floors on those two kinds of memory follow.
+// floors on those two kinds of memory follow, for an operation that has them.
 #include <meshcomm/meshcomm.h>
 #include <mpi.h>
 
@@ -17,6 +17,7 @@
 
 #include "absl/strings/str_split.h"
 #include "bench/peers/floor.h"
+#include "bench/peers/operations.h"
 #include "bench/timing.h"
 
 namespace {
@@ -25,6 +26,8 @@ using meshcomm::DType;
 using meshcomm::GroupRank;
 using meshcomm::Tensor;
 namespace bench = meshcomm::bench;
+using bench::kOperations;
+using bench::Operation;
 
 void require(bool condition, const std::string& problem) {
   if (condition) return;
@@ -41,39 +44,6 @@ T value_of(absl::StatusOr<T> result) {
   require(result.status());
   return *std::move(result);
 }
-
-struct Operation {
-  const char* name;
-  bool in_is_piece, out_is_piece, in_place;
-  void (*by_mpi)(void* in, void* out, int piece, int whole, int root);
-  absl::Status (*by_meshcomm)(const meshcomm::ProcessGroup&, const Tensor& in, const Tensor& out, GroupRank root);
-};
-
-const Operation kOperations[] = {
-    {"broadcast", false, false, true,
-     [](void* in, void*, int, int whole, int root) { MPI_Bcast(in, whole, MPI_FLOAT, root, MPI_COMM_WORLD); },
-     [](const auto& group, const auto& in, const auto&, auto root) { return group.broadcast(in, root); }},
-    {"all_gather", true, false, false,
-     [](void* in, void* out, int piece, int, int) {
-       MPI_Allgather(in, piece, MPI_FLOAT, out, piece, MPI_FLOAT, MPI_COMM_WORLD);
-     },
-     [](const auto& group, const auto& in, const auto& out, auto) { return group.all_gather(in, out); }},
-    {"all_reduce", false, false, true,
-     [](void* in, void*, int, int whole, int) {
-       MPI_Allreduce(MPI_IN_PLACE, in, whole, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-     },
-     [](const auto& group, const auto& in, const auto&, auto) { return group.all_reduce(in); }},
-    {"reduce_scatter", false, true, false,
-     [](void* in, void* out, int piece, int, int) {
-       MPI_Reduce_scatter_block(in, out, piece, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-     },
-     [](const auto& group, const auto& in, const auto& out, auto) { return group.reduce_scatter(in, out); }},
-    {"all_to_all", false, false, false,
-     [](void* in, void* out, int piece, int, int) {
-       MPI_Alltoall(in, piece, MPI_FLOAT, out, piece, MPI_FLOAT, MPI_COMM_WORLD);
-     },
-     [](const auto& group, const auto& in, const auto& out, auto) { return group.all_to_all(in, out); }},
-};
 
 // An input up to this size that never changed would stay in its reader's cache, and no call would have to move it.
 constexpr int64_t kStaysInCacheBytes = 8 << 20;
@@ -127,6 +97,7 @@ double time_floor(const meshcomm::World& world, bench::Floor& floor, const Opera
 }
 
 std::vector<float> result_of(const meshcomm::World& world, const Contender& contender) {
+  std::memset(contender.out.data(), 0, contender.out.nbytes());  // A call with a root may leave it as it is.
   auto* const input = static_cast<float*>(contender.in.data());
   for (int64_t at = 0; at < contender.in.numel(); ++at)
     input[at] = static_cast<float>(at % 1021 + world.rank().value());
@@ -143,18 +114,21 @@ void time_cell(const meshcomm::World& world, bench::Floor& floor, const Operatio
     const int64_t count = is_piece ? piece : whole;
     return value_of(shared ? world.empty({count}, DType::float32) : Tensor::empty({count}, DType::float32));
   };
-  const bool is_broadcast = std::string_view(operation.name) == "broadcast";
   std::vector<Contender> contenders;
   for (const bool shared : {false, true}) {
-    const Tensor in = make(shared, operation.in_is_piece);
-    const Tensor out = operation.in_place ? in : make(shared, operation.out_is_piece);
-    const auto by_mpi = [&, from = in.data(), to = out.data()](int root) {
-      operation.by_mpi(from, to, piece, whole, root);
+    const Tensor in = make(shared, operation.buffers == Operation::Buffers::piece_in);
+    const Tensor out = operation.buffers == Operation::Buffers::one
+                           ? in
+                           : make(shared, operation.buffers == Operation::Buffers::piece_out);
+    const auto by_mpi = [&, call = bench::MpiCall{in.data(), out.data(), piece, whole, 0, world.rank().value(),
+                                                  world.size()}](int root) mutable {
+      call.root = root;
+      operation.by_mpi(call);
     };
-    if (!shared) contenders.push_back({in, out, by_mpi, is_broadcast});
+    if (!shared) contenders.push_back({in, out, by_mpi, operation.only_root_has_input});
     contenders.push_back({in, out,
                           [&, in, out](int root) { require(operation.by_meshcomm(group, in, out, GroupRank(root))); },
-                          is_broadcast});
+                          operation.only_root_has_input});
   }
 
   const std::vector<float> expected = result_of(world, contenders[0]);
@@ -168,7 +142,8 @@ void time_cell(const meshcomm::World& world, bench::Floor& floor, const Operatio
     if (index < contenders.size()) return time_round(world, contenders[index], iterations);
     return time_floor(world, floor, operation, contenders[index - 2], iterations);
   };
-  const size_t turns = contenders.size() + (world.size() == 2 ? 2 : 0);
+  const size_t turns =
+      contenders.size() + (world.size() == 2 && !bench::Floor::ways_of(operation.name).empty() ? 2 : 0);
   const std::vector<double> medians = value_of(bench::medians_in_turn({turns, rounds}, time_turn));
   if (world.rank().value() != 0) return;
   std::printf("%s %d", operation.name, whole * 4);

@@ -37,10 +37,13 @@ class Floor {
 
   enum class Stores { cached, streamed, half_streamed };
 
-  // The ways in which the library may write the operation's output.
+  // The ways in which the library may write the operation's output. None if it has no floor here.
   static std::vector<Stores> ways_of(std::string_view operation) {
     if (operation == "all_gather") return {Stores::cached, Stores::streamed, Stores::half_streamed};
-    return {Stores::cached, Stores::streamed};
+    for (const char* const other : {"broadcast", "all_reduce", "reduce_scatter", "all_to_all"}) {
+      if (operation == other) return {Stores::cached, Stores::streamed};
+    }
+    return {};
   }
 
   // Half of the operation's reads and writes, on this rank's own buffers and with no wait.

@@ -32,15 +32,35 @@ def report(operation: str, size: int, call: Callable[[int], object]) -> None:
 
 
 def time_collective(operation: str, size: int) -> None:
-    ranks = dist.get_world_size()
+    rank, ranks = dist.get_rank(), dist.get_world_size()
     piece = torch.ones(max(size // 4 // ranks, 1))
     whole, other = torch.ones(piece.numel() * ranks), torch.ones(piece.numel() * ranks)
+
+    def pieces_at(root: int) -> list[torch.Tensor] | None:
+        return list(whole.chunk(ranks)) if rank == root else None
+
+    def send(root: int) -> None:
+        if rank == root:
+            dist.send(whole, (root + 1) % ranks)
+        elif rank == (root + 1) % ranks:
+            dist.recv(whole, root)
+
+    def sendrecv(_: int) -> None:
+        ops = [dist.P2POp(dist.isend, whole, (rank + 1) % ranks), dist.P2POp(dist.irecv, other, (rank - 1) % ranks)]
+        for work in dist.batch_isend_irecv(ops):
+            work.wait()
+
     calls: dict[str, Callable[[int], object]] = {
         "broadcast": lambda index: dist.broadcast(whole, index % ranks),
         "all_gather": lambda _: dist.all_gather_single(whole, piece),
         "all_reduce": lambda _: dist.all_reduce(whole),
         "reduce_scatter": lambda _: dist.reduce_scatter_single(piece, whole),
         "all_to_all": lambda _: dist.all_to_all_single(other, whole),
+        "reduce": lambda index: dist.reduce(whole, index % ranks),
+        "gather": lambda index: dist.gather(piece, pieces_at(index % ranks), index % ranks),
+        "scatter": lambda index: dist.scatter(piece, pieces_at(index % ranks), index % ranks),
+        "send": lambda index: send(index % ranks),
+        "sendrecv": sendrecv,
     }
     report(operation, whole.nbytes, calls[operation])
 
