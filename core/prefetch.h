@@ -22,6 +22,12 @@ inline constexpr int64_t kPrefetchedBelowBytes = kStrandsFromBytes;
   for (int64_t at = 0; at < bytes; at += kLine) __builtin_prefetch(from + at);
 }
 
+// Before they are written, from the cores that last read them.
+[[gnu::always_inline]] inline void take_lines_back(const void* from, int64_t bytes) {
+  asm volatile("");
+  for (int64_t at = 0; at < bytes; at += kLine) __builtin_prefetch(static_cast<const std::byte*>(from) + at, 1);
+}
+
 // Before a kernel runs, for the lines that it does not prefetch itself.
 [[gnu::always_inline]] inline void prefetch_start(const std::byte* input, int64_t bytes) {
   if (bytes > kLine) prefetch_lines(input, std::min(bytes, kPrefetchLeadBytes));

@@ -37,12 +37,4 @@ void Distance::measure(const Trail& theirs) {
   if (far == std::exchange(last_was_far_, far)) far_ = far;
 }
 
-void Distance::measure_in_passing(Trail& own, const Trail& theirs) {
-  // The slots keep any member from running so far ahead that the other has not laid its trail.
-  constexpr uint64_t kCallsUntilLaid = kSlots + 1;
-  const uint64_t call = calls_passed_++ % kCallsForEachSample;
-  if (call == 0) lay_trail(own);
-  if (call == kCallsUntilLaid) measure(theirs);
-}
-
 }  // namespace meshcomm::internal::shm

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "meshcomm/backends/shm/segment.h"
+#include "meshcomm/backends/shm/tuning.h"
 
 namespace meshcomm::internal::shm {
 
@@ -27,14 +29,42 @@ class Distance {
   // After the peer has laid `theirs`.
   static double nanoseconds_a_hop(const Trail& theirs);
   void measure(const Trail& theirs);
-  // Does both in turn, for a series of calls in which the members need not meet. Each member calls it in every one.
-  void measure_in_passing(Trail& own, const Trail& theirs);
+
+  // The same two, for a series of short calls in which the members need not meet. In every call of it the reader makes
+  // the first and the writer the second.
+  void lay_in_passing(Trail& own) {
+    if (calls_read_++ % kCallsForEachSample == 0) lay_trail(own);
+  }
+  bool is_far_in_passing(const Trail& theirs) {
+    // The slots and envelopes keep a writer from running so far ahead that the reader has not laid its trail.
+    constexpr uint64_t kCallsUntilLaid = std::max(kSlots, kEnvelopes) + 1;
+    if (calls_written_++ % kCallsForEachSample == kCallsUntilLaid) measure(theirs);
+    return far_;
+  }
 
   bool is_far() const { return far_; }
 
  private:
-  uint64_t random_ = 0, calls_passed_ = 0;
+  uint64_t random_ = 0, calls_read_ = 0, calls_written_ = 0;
   bool far_ = false, last_was_far_ = false;
+};
+
+// The Distance to one peer over a group's short collectives. Every member notes each of those, whatever its part.
+class ShortCallDistance {
+ public:
+  ShortCallDistance(Port& own, const Port& peer) : own_(own.short_calls_trail), theirs_(peer.short_calls_trail) {}
+
+  // Returns whether the call's pieces should go through memory.
+  bool note_call(int64_t piece_bytes) {
+    if (piece_bytes < kStreamedFarFromBytes) return false;
+    distance_.lay_in_passing(own_);
+    return distance_.is_far_in_passing(theirs_);
+  }
+
+ private:
+  Trail& own_;
+  const Trail& theirs_;
+  Distance distance_;  // Apart from that of long calls, since a trail that is followed late may have left its cache.
 };
 
 }  // namespace meshcomm::internal::shm

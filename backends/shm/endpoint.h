@@ -66,6 +66,16 @@ class Endpoint {
     return spin_until(ready) ? absl::OkStatus() : yield_then_sleep(kAnyone, list_awaited, ready);
   }
 
+  // The first stage of a wait alone, which may end before `ready` holds.
+  template <class Ready>
+  bool spin_until(const Ready& ready) const {
+    for (int spins = 0; !ready(); ++spins) {
+      if (spins == spins_) return false;
+      spins < kEagerPolls ? finish_poll() : hwy::Pause();
+    }
+    return true;
+  }
+
   // Polls that overlap are thrown away at a cost when the line changes. A pause keeps them apart too, and spares the
   // core's other thread, but it lasts a third of a small call.
   static void finish_poll() {
@@ -94,15 +104,6 @@ class Endpoint {
   static constexpr int kEagerPolls = 128;
   static constexpr uint32_t kAnyone = ~uint32_t{0};
   static constexpr uint32_t token_of(int member) { return member + 1; }
-
-  template <class Ready>
-  bool spin_until(Ready& ready) const {
-    for (int spins = 0; !ready(); ++spins) {
-      if (spins == spins_) return false;
-      spins < kEagerPolls ? finish_poll() : hwy::Pause();
-    }
-    return true;
-  }
 
   absl::Status await_in_collective(int peer, absl::FunctionRef<bool()> ready);
   absl::Status yield_then_sleep(uint32_t token, ListAwaited list_awaited, absl::FunctionRef<bool()> ready);

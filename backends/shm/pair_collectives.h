@@ -1,6 +1,7 @@
 #pragma once
 
 #include "meshcomm/backends/flat_op.h"
+#include "meshcomm/backends/shm/distance.h"
 #include "meshcomm/backends/shm/mover.h"
 #include "meshcomm/backends/shm/steps.h"
 #include "meshcomm/backends/shm/trays.h"
@@ -11,14 +12,14 @@ namespace meshcomm::internal::shm {
 // What InlineCollectives does, for two members. A pair is the commonest group, and needs no loops.
 class PairCollectives {
  public:
-  PairCollectives(Endpoint& endpoint, Steps& steps, Mover& mover, Trays& trays)
-      : rank_(endpoint.rank()), steps_(steps), mover_(mover), trays_(trays) {}
+  PairCollectives(Endpoint& endpoint, Steps& steps, Mover& mover, Trays& trays, ShortCallDistance& distance)
+      : rank_(endpoint.rank()), steps_(steps), mover_(mover), trays_(trays), distance_(distance) {}
 
   static bool can_run(const FlatOp& op, int64_t bytes) {
     if (!op.in_counts.empty() || !op.out_counts.empty()) return false;
     if (bytes <= kInlineUpToBytes) return true;
     // This is the very step that TradedCollectives would take, so a member with gaps may go there alone.
-    return !has_root(op.kind) && bytes < kMappedFromBytes && !op.in_spacing.has_gaps() && !op.out_spacing.has_gaps();
+    return bytes < kMappedFromBytes && !op.in_spacing.has_gaps() && !op.out_spacing.has_gaps();
   }
 
   template <OpKind kKind>
@@ -40,8 +41,11 @@ class PairCollectives {
     const bool is_root = rank == op.peer.value();
     const bool writes = !has_root(kKind) || is_root == kFromRoot;
     const bool reads = !has_root(kKind) || !writes;
-    const auto copy = [&](std::byte* to, const std::byte* from) {
-      kBesideStamp ? mover.copy_few(to, from, bytes) : mover.copy(to, from, bytes);
+    const bool is_far = !kBesideStamp && !kTrades && distance_.note_call(bytes);
+    const auto copy = [&](std::byte* to, const std::byte* from, bool streaming = false) {
+      if (kBesideStamp) return mover.copy_few(to, from, bytes);
+      if (kTrades && !is_reduction(kKind)) return mover.copy(to, from, bytes);  // There a loop is up to a fifth slower.
+      mover.relay({to}, {from}, bytes, streaming);
     };
     const auto piece_for = [&](int member) { return kDeals ? in + member * bytes : in; };
     const auto piece_from = [&](int member) { return kFromRoot ? out : out + member * bytes; };
@@ -52,11 +56,11 @@ class PairCollectives {
       if constexpr (kBesideStamp) {
         mover.with_few(piece_for(peer), bytes, [&](auto write) { steps.stamp(step, write); });
       } else {
-        copy(kTrades ? trays_.own(0, peer) : steps.own_slot(step).aligned, piece_for(peer));
+        copy(kTrades ? trays_.own(0, peer) : steps.own_slot(step).aligned, piece_for(peer), is_far);
         steps.publish(step, kTrades ? 0 : bytes);
       }
     }
-    if (!kBesideStamp && !kTrades) steps.prepare_to_write(step + 1, bytes);
+    if (!kBesideStamp && !kTrades && !is_far) steps.prepare_to_write(step + 1, bytes);
     if constexpr (is_reduction(kKind)) {
       mover.prepare_to_reduce(op);
     } else if (kKind != OpKind::broadcast && (is_root || !has_root(kKind))) {
@@ -88,6 +92,7 @@ class PairCollectives {
   Steps& steps_;
   Mover& mover_;
   Trays& trays_;
+  ShortCallDistance& distance_;
 };
 
 }  // namespace meshcomm::internal::shm

@@ -1,32 +1,40 @@
 #include "meshcomm/backends/shm/point_to_point.h"
 
 #include "meshcomm/backends/shm/tuning.h"
-#include "meshcomm/core/bulk_copy.h"
 #include "meshcomm/core/memory_traits.h"
 #include "meshcomm/core/status_macros.h"
 
 namespace meshcomm::internal::shm {
 namespace {
 
-// How much of a message that is copied once is the sender's to copy. The receiver copies the rest.
-int64_t senders_part(int64_t source, int64_t target, int64_t bytes) {
-  if (target == kUnmapped) return 0;
-  return source == kUnmapped ? bytes : bytes / 2 / kLine * kLine;
+struct Part {
+  int64_t at, bytes;
+};
+
+// What `rank` copies of a message that is copied once. Its half is the same whichever way the message goes, so the
+// lines of a buffer that is sent back and forth stay in its cache.
+Part part_to_copy(int rank, int peer, int64_t own_offset, int64_t their_offset, int64_t bytes) {
+  if (their_offset == kUnmapped) return {0, 0};
+  if (own_offset == kUnmapped) return {0, bytes};
+  const int64_t half = bytes / 2 / kLine * kLine;
+  return rank < peer ? Part{0, half} : Part{half, bytes - half};
 }
 
 }  // namespace
 
-bool PointToPoint::all_received_by(int peer) const {
-  // Not reading an unused lane leaves its page untouched.
-  return sent_[peer].messages == 0 ||
-         endpoint_.lane(endpoint_.rank(), peer).received.load(std::memory_order_acquire) == sent_[peer].messages;
+PointToPoint::PointToPoint(Endpoint& endpoint, Mover& mover) : endpoint_(endpoint), mover_(mover) {
+  peers_.reserve(endpoint.size());
+  for (int peer = 0; peer < endpoint.size(); ++peer) peers_.push_back({Mailbox(endpoint, peer)});
 }
 
-absl::Status PointToPoint::run(absl::Span<const FlatOp> batch) {
+absl::Status PointToPoint::run(absl::Span<const FlatOp> batch) { return advance_together(batch); }
+
+absl::Status PointToPoint::advance_together(absl::Span<const FlatOp> batch) {
   messages_.clear();
   int64_t total_bytes = 0;
   const auto side_of = [&](const FlatOp& op) -> Side& {
-    return (op.kind == OpKind::send ? sent_ : received_)[op.peer.value()];
+    Peer& peer = peers_[op.peer.value()];
+    return op.kind == OpKind::send ? peer.sending : peer.receiving;
   };
   for (const FlatOp& op : batch) {
     if (!is_point_to_point(op.kind)) continue;
@@ -73,91 +81,84 @@ bool PointToPoint::advance_all() {
 
 void PointToPoint::advance_send(Message& message) {
   const FlatOp& op = *message.op;
-  Lane& lane = endpoint_.lane(endpoint_.rank(), message.peer);
-  Side& side = sent_[message.peer];
-  const uint64_t number = side.messages + 1;
-  const int64_t source = endpoint_.offset_of(op.in);
+  auto& [mailbox, side, unused] = peers_[message.peer];
+  Lane& lane = mailbox.out();
 
   if (message.phase == Phase::start) {
-    if (number > lane.received.load(std::memory_order_acquire) + kEnvelopes) return;
-    const bool small = message.bytes <= kEnvelopeBytes;
-    Envelope& envelope = lane.envelopes[number % kEnvelopes];
-    if (small) {
-      copy_bytes(envelope.payload, op.in, message.bytes);
+    if (!mailbox.has_room()) return;
+    if (Mailbox::encloses(message.bytes)) {
+      mailbox.post_enclosed(op, message.bytes, mover_);
+      message.phase = Phase::done;
     } else {
-      envelope.spacing = op.in_spacing;
+      mailbox.post_offer(op.fingerprint, {endpoint_.offset_of(op.in), op.in_spacing});
+      message.phase = Phase::awaiting_answer;
     }
-    envelope.fingerprint = op.fingerprint;
-    envelope.source = source;
-    envelope.number.store(number, std::memory_order_release);
-    message.phase = small ? Phase::done : Phase::awaiting_answer;
   } else if (message.phase == Phase::awaiting_answer) {
-    if (lane.answered.load(std::memory_order_acquire) != number) return;
-    if (source == kUnmapped && lane.target == kUnmapped) {
+    if (lane.answered.load(std::memory_order_acquire) != mailbox.sent()) return;
+    const int64_t source = endpoint_.offset_of(op.in);
+    const ShownBuffer target = lane.target;
+    if (source == kUnmapped && target.offset == kUnmapped) {
       if (slot_holder_ != nullptr) return;
       slot_holder_ = &message;
       if (Distance::is_due(side.piped++, message.bytes)) side.distance.measure(endpoint_.port(message.peer).trail);
       message.phase = Phase::piping;
       return;
     }
-    if (const int64_t bytes = senders_part(source, lane.target, message.bytes); bytes > 0) {
-      copy_spaced({endpoint_.address(message.peer, lane.target), lane.spacing}, {op.in, op.in_spacing}, bytes,
-                  streaming_);
+    const auto [at, bytes] = part_to_copy(endpoint_.rank(), message.peer, source, target.offset, message.bytes);
+    if (bytes > 0) {
+      mover_.relay({endpoint_.address(message.peer, target.offset), target.spacing, at}, {op.in, op.in_spacing, at},
+                   bytes, streaming_);
     }
     lane.chunks_written.store(++side.chunks, std::memory_order_release);
     message.phase = Phase::awaiting_peer;
   } else if (message.phase == Phase::piping) {
     if (side.chunks >= lane.chunks_read.load(std::memory_order_acquire) + kSlots) return;
     const int64_t bytes = std::min(chunk_bytes(message.bytes), message.bytes - message.moved);
-    copy_spaced({endpoint_.own_port().send_slots[side.chunks % kSlots]}, {op.in, op.in_spacing, message.moved}, bytes,
-                side.distance.is_far());
+    mover_.relay({endpoint_.own_port().send_slots[side.chunks % kSlots]}, {op.in, op.in_spacing, message.moved}, bytes,
+                 side.distance.is_far());
     lane.chunks_written.store(++side.chunks, std::memory_order_release);
     message.moved += bytes;
     if (message.moved == message.bytes) message.phase = Phase::awaiting_peer;
-  } else if (lane.received.load(std::memory_order_acquire) == number) {
+  } else if (mailbox.peer_has_received(mailbox.sent())) {
     if (slot_holder_ == &message) slot_holder_ = nullptr;
     message.phase = Phase::done;
   }
-  if (message.phase == Phase::done) side.messages = number;
 }
 
 void PointToPoint::advance_recv(Message& message) {
   const FlatOp& op = *message.op;
-  Lane& lane = endpoint_.lane(message.peer, endpoint_.rank());
-  Side& side = received_[message.peer];
-  const uint64_t number = side.messages + 1;
+  auto& [mailbox, unused, side] = peers_[message.peer];
+  Lane& lane = mailbox.in();
 
   if (message.phase == Phase::start) {
-    const Envelope& envelope = lane.envelopes[number % kEnvelopes];
-    if (envelope.number.load(std::memory_order_acquire) != number) return;
-    if (envelope.fingerprint != op.fingerprint) {
+    if (!mailbox.has_mail()) return;
+    if (mailbox.fingerprint() != op.fingerprint) {
       failure_ = endpoint_.monitor().report_disagreement(op.peer, Chain::receives);
       return;
     }
-    if (message.bytes <= kEnvelopeBytes) {
-      copy_bytes(op.out, envelope.payload, message.bytes);
+    if (Mailbox::encloses(message.bytes)) {
+      mailbox.take_enclosed(op, message.bytes, mover_);
       message.phase = Phase::done;
-    } else {
-      const int64_t target = endpoint_.offset_of(op.out);
-      message.phase = envelope.source == kUnmapped && target == kUnmapped ? Phase::piping : Phase::awaiting_peer;
-      if (message.phase == Phase::piping && Distance::is_due(side.piped++, message.bytes))
-        side.distance.lay_trail(endpoint_.own_port().trail);
-      lane.target = target;
-      lane.spacing = op.out_spacing;
-      lane.answered.store(number, std::memory_order_release);
-      if (envelope.source == kUnmapped) return;
-      endpoint_.wake(message.peer);
-      const int64_t at = senders_part(envelope.source, target, message.bytes);
-      copy_spaced({op.out, op.out_spacing, at},
-                  {endpoint_.address(message.peer, envelope.source), envelope.spacing, at}, message.bytes - at,
-                  streaming_);
+      return;
     }
+    const ShownBuffer source = mailbox.offer();
+    const int64_t target = endpoint_.offset_of(op.out);
+    message.phase = source.offset == kUnmapped && target == kUnmapped ? Phase::piping : Phase::awaiting_peer;
+    if (message.phase == Phase::piping && Distance::is_due(side.piped++, message.bytes))
+      side.distance.lay_trail(endpoint_.own_port().trail);
+    lane.target = {target, op.out_spacing};
+    lane.answered.store(mailbox.received() + 1, std::memory_order_release);
+    if (source.offset == kUnmapped) return;
+    endpoint_.wake(message.peer);
+    const auto [at, bytes] = part_to_copy(endpoint_.rank(), message.peer, target, source.offset, message.bytes);
+    mover_.relay({op.out, op.out_spacing, at}, {endpoint_.address(message.peer, source.offset), source.spacing, at},
+                 bytes, streaming_);
   } else {
     if (lane.chunks_written.load(std::memory_order_acquire) == side.chunks) return;
     if (message.phase == Phase::piping) {
       const int64_t bytes = std::min(chunk_bytes(message.bytes), message.bytes - message.moved);
-      copy_spaced({op.out, op.out_spacing, message.moved},
-                  {endpoint_.port(message.peer).send_slots[side.chunks % kSlots]}, bytes, streaming_);
+      mover_.relay({op.out, op.out_spacing, message.moved},
+                   {endpoint_.port(message.peer).send_slots[side.chunks % kSlots]}, bytes, streaming_);
       message.moved += bytes;
     } else {
       message.moved = message.bytes;
@@ -166,8 +167,8 @@ void PointToPoint::advance_recv(Message& message) {
     if (message.moved < message.bytes) return;
     failure_ = endpoint_.check_still_valid(message.peer);
     message.phase = Phase::done;
+    mailbox.mark_received();
   }
-  if (message.phase == Phase::done) lane.received.store(side.messages = number, std::memory_order_release);
 }
 
 }  // namespace meshcomm::internal::shm

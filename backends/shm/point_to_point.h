@@ -3,37 +3,48 @@
 #include <vector>
 
 #include "meshcomm/backends/shm/distance.h"
-#include "meshcomm/backends/shm/endpoint.h"
+#include "meshcomm/backends/shm/mailbox.h"
 
 namespace meshcomm::internal::shm {
 
 // Sends and recvs. All those of a batch advance together, so their order cannot deadlock.
 //
-// A sender posts an envelope on the pair's lane. A small message is inside it, and that is all. For a larger one the
+// A sender posts an envelope in the pair's Mailbox. A short message is enclosed, and that is all. For a longer one the
 // receiver checks the fingerprint and answers, and each side then knows whether the other's buffer is mapped:
 //  - if either is, the bytes are copied once, by the side that can reach both, or half by each;
 //  - otherwise they go in chunks through the sender's send slots. Only a message that has been answered gets the
 //    slots, so a receiver that is late never holds up one that is ready.
-// The receiver marks the message received, and only then does a large send end. Either buffer of a large message may
-// have gaps, which whoever copies steps over.
+// The receiver marks the message received, and only then does a long send end. Either buffer may have gaps, which
+// whoever copies steps over.
 class PointToPoint {
  public:
-  explicit PointToPoint(Endpoint& endpoint) : endpoint_(endpoint), sent_(endpoint.size()), received_(endpoint.size()) {}
+  PointToPoint(Endpoint& endpoint, Mover& mover);
 
   // Skips the batch's collectives.
   absl::Status run(absl::Span<const FlatOp> batch);
 
-  bool all_received_by(int peer) const;
+  // The same for one, with a short way for an enclosed message whose peer is not late.
+  template <OpKind kKind>
+  absl::Status run_alone(const FlatOp& op) {
+    return try_enclosed<kKind>(op) ? absl::OkStatus() : advance_together({&op, 1});
+  }
+
+  bool all_received_by(int peer) { return peers_[peer].mailbox.peer_has_received(peers_[peer].mailbox.sent()); }
 
  private:
   static constexpr int kNone = -1;
 
   // This member's side of one lane.
   struct Side {
-    uint64_t messages = 0, chunks = 0;  // Completed.
-    uint64_t piped = 0;                 // Messages that went through the send slots.
+    uint64_t chunks = 0;  // Completed.
+    uint64_t piped = 0;   // Messages that went through the send slots.
     int last_in_batch = kNone;
     Distance distance;
+  };
+
+  struct Peer {
+    Mailbox mailbox;
+    Side sending = {}, receiving = {};
   };
 
   enum class Phase { start, awaiting_answer, piping, awaiting_peer, done };
@@ -47,13 +58,33 @@ class PointToPoint {
     int64_t moved = 0;
   };
 
+  // Does all of it, or nothing.
+  template <OpKind kKind>
+  bool try_enclosed(const FlatOp& op) {
+    const int64_t bytes = op.count * size_of(op.dtype);
+    if (!Mailbox::encloses(bytes)) return false;
+    Mailbox& mailbox = peers_[op.peer.value()].mailbox;
+    if constexpr (kKind == OpKind::send) {
+      if (!mailbox.has_room()) return false;
+      mailbox.post_enclosed(op, bytes, mover_);
+    } else {
+      if (!endpoint_.spin_until([&] { return mailbox.has_mail(); })) return false;
+      if (mailbox.fingerprint() != op.fingerprint) return false;
+      mailbox.take_enclosed(op, bytes, mover_);
+    }
+    endpoint_.wake(op.peer.value());
+    return true;
+  }
+
+  absl::Status advance_together(absl::Span<const FlatOp> batch);
   bool advance_all();
   // Each takes the message one phase or one chunk further, if that needs no wait.
   void advance_send(Message& message);
   void advance_recv(Message& message);
 
   Endpoint& endpoint_;
-  std::vector<Side> sent_, received_;
+  Mover& mover_;
+  std::vector<Peer> peers_;
   std::vector<Message> messages_;
   std::vector<int> active_;  // The first unfinished message of each lane.
   const Message* slot_holder_ = nullptr;

@@ -1,6 +1,6 @@
 // The layout of a group's shared memory: a Port for each member, then a Lane for each ordered pair. It starts as
 // zeros. Each field has one writer, but for Port::asleep_for and the trays. A group touches only the lanes of pairs
-// that use send and recv, and those hold no bulk data.
+// that use send and recv, and of those only as much as their short messages need.
 #pragma once
 
 #include <atomic>
@@ -24,7 +24,8 @@ inline constexpr int kMaxMembers = kSlotBytes / kLine;
 inline constexpr int kRememberedCalls = 32;
 
 inline constexpr int kEnvelopes = 4;
-inline constexpr int64_t kEnvelopeBytes = 1024;
+inline constexpr int64_t kEnclosedUpToBytes = 8 << 10;
+inline constexpr int64_t kBesideNumberBytes = kLine - 3 * sizeof(uint64_t);
 
 // An arena offset that stands for memory which peers cannot reach.
 inline constexpr int64_t kUnmapped = -1;
@@ -79,12 +80,17 @@ struct Port {
   alignas(kApart) std::byte send_slots[kSlots][kSlotBytes];  // Lent to one send at a time.
 };
 
-struct alignas(kLine) Envelope {
+// One end of a message that is not enclosed.
+struct ShownBuffer {
+  int64_t offset;  // In its owner's arena.
+  Spacing spacing;
+};
+
+struct alignas(kApart) Envelope {
   std::atomic<uint64_t> number;  // Counting from 1, stored last.
   uint64_t fingerprint;
-  int64_t source;  // The sender's buffer.
-  std::byte payload[kEnvelopeBytes];
-  Spacing spacing;  // Of `source`.
+  uint64_t received;                            // By the sender, on the opposite lane.
+  std::byte beside_number[kBesideNumberBytes];  // A message that fits, or the ShownBuffer of one that is not enclosed.
 };
 
 struct Lane {
@@ -94,10 +100,12 @@ struct Lane {
 
   // The receiver's.
   alignas(kApart) std::atomic<uint64_t> answered;  // The message that `target` is for.
-  int64_t target;                                  // The receiver's buffer.
-  Spacing spacing;                                 // Of `target`.
+  ShownBuffer target;
   std::atomic<uint64_t> chunks_read;
   std::atomic<uint64_t> received;
+
+  // The sender's, last, so that a pair whose messages are all tiny or all long touches one page.
+  alignas(kApart) std::byte enclosures[kEnvelopes][kEnclosedUpToBytes];
 };
 
 constexpr int64_t segment_bytes(int64_t members) {

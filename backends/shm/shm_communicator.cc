@@ -67,7 +67,7 @@ class ShmCommunicator final : public Communicator {
   template <OpKind kKind, class ShortPath>
   absl::Status take_path(ShortPath& short_path, const FlatOp& op) {
     if constexpr (is_point_to_point(kKind)) {
-      return point_to_point_.run({&op, 1});
+      return point_to_point_.run_alone<kKind>(op);
     } else {
       steps_.begin_call(op.fingerprint);
       const int64_t bytes = op.count * size_of(op.dtype);
@@ -114,14 +114,16 @@ class ShmCommunicator final : public Communicator {
     call_.caches_own_piece = op.kind == OpKind::all_gather && memory_traits.gains_from_cached_own_pieces &&
                              !outgrows_cache(footprint(op.kind) / 2);
     // What a core reads from this one's cache must be taken back line by line before it is written again. From a far
-    // core, or for a piece shorter than a tray, that costs more than a second copy.
-    const bool only_pulls = op.kind == OpKind::reduce_scatter && !call_.streaming && !endpoint_.is_crowded();
-    const bool prefers_trays = only_pulls && (distance_.is_far() || call_.largest < trays_.bytes());
+    // core, or where one tray would do, that costs more than a second copy.
+    const bool can_trade = op.kind == OpKind::reduce_scatter;
+    const bool can_pipe = op.kind == OpKind::scatter && endpoint_.size() == 2;  // Or its root would copy for many.
+    const bool only_pulls = (can_trade || can_pipe) && !call_.streaming && !endpoint_.is_crowded();
+    const bool copies_twice = only_pulls && (distance_.is_far() || (can_trade && call_.largest < trays_.bytes()));
     const bool measures = !counts_are_private && (wants_distance_ || Distance::is_cheap_beside(call_.largest));
     if (measures) distance_.lay_trail(endpoint_.own_port().trail);
     // Without a root, every member waits for all the others later in the call.
     const bool must_meet = measures || has_root(op.kind);
-    if (!counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers(call_, prefers_trays, must_meet));
+    if (!counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers(call_, copies_twice, must_meet));
     const bool is_mapped = mapped_.can_run(call_);
     const bool minds_distance = only_pulls || !is_mapped;
     if (measures && (minds_distance || wants_distance_)) distance_.measure(port_across().trail);
@@ -133,10 +135,7 @@ class ShmCommunicator final : public Communicator {
 
   absl::Status run_short() {
     if (traded_.can_run(call_)) return traded_.run(call_);
-    if (call_.largest >= kStreamedFarFromBytes) {
-      short_calls_distance_.measure_in_passing(endpoint_.own_port().short_calls_trail, port_across().short_calls_trail);
-      call_.far = short_calls_distance_.is_far();
-    }
+    call_.far = short_calls_distance_.note_call(call_.largest);
     return piped_.run(call_);
   }
 
@@ -153,12 +152,12 @@ class ShmCommunicator final : public Communicator {
   }
 
   // Whether `member` has come to every call in which this one sent something.
-  bool has_arrived(int member) const {
+  bool has_arrived(int member) {
     return endpoint_.port(member).calls.load(std::memory_order_acquire) >= steps_.last_call_sent() &&
            point_to_point_.all_received_by(member);
   }
 
-  bool all_arrived() const {
+  bool all_arrived() {
     for (int member = 0; member < endpoint_.size(); ++member) {
       if (!has_arrived(member)) return false;
     }
@@ -170,13 +169,13 @@ class ShmCommunicator final : public Communicator {
   Mover mover_{endpoint_.size()};
   Trays trays_{endpoint_};
   Distance distance_;
-  Distance short_calls_distance_;  // Apart, since a trail that is followed late may have left its cache.
+  ShortCallDistance short_calls_distance_{endpoint_.own_port(), port_across()};
   InlineCollectives inline_{endpoint_, steps_, mover_};
-  PairCollectives pair_{endpoint_, steps_, mover_, trays_};
+  PairCollectives pair_{endpoint_, steps_, mover_, trays_, short_calls_distance_};
   PipedCollectives piped_{endpoint_, steps_, mover_};
   TradedCollectives traded_{endpoint_, steps_, mover_, trays_};
   MappedCollectives mapped_{endpoint_, steps_, mover_};
-  PointToPoint point_to_point_{endpoint_};
+  PointToPoint point_to_point_{endpoint_, mover_};
   const Runner* const runners_ = endpoint_.size() == 2
                                      ? runners<&ShmCommunicator::pair_>(std::make_index_sequence<kOpKinds>())
                                      : runners<&ShmCommunicator::inline_>(std::make_index_sequence<kOpKinds>());

@@ -19,9 +19,10 @@ TEST_CASE("every operation is right on both sides of each path's threshold", "[c
   on_ranks(GENERATE(1, 2, 3, 4, 5, 6, 7, 8), [](const World& world) {
     const int64_t beside_stamp = shm::kBesideStampBytes;
     uint64_t seed = 0;
-    for (const int64_t threshold : {beside_stamp, beside_stamp / std::max(world.size() - 1, 1), shm::kEnvelopeBytes,
-                                    shm::kInlineUpToBytes, shm::kSmallestChunkBytes, shm::kMappedFromBytes,
-                                    shm::kFetchedTwiceBelowBytes, shm::kOnePhaseUpToBytes / world.size()}) {
+    for (const int64_t threshold :
+         {beside_stamp, beside_stamp / std::max(world.size() - 1, 1), shm::kBesideNumberBytes, shm::kEnclosedUpToBytes,
+          shm::kInlineUpToBytes, shm::kSmallestChunkBytes, shm::kMappedFromBytes, shm::kFetchedTwiceBelowBytes,
+          shm::kOnePhaseUpToBytes / world.size()}) {
       for (const int64_t bytes : {threshold - 1, threshold, threshold + 1}) {
         for (const OpKind kind : kDataOps) {
           for (const Memory memory : {Memory::plain, Memory::world}) {
