@@ -28,7 +28,7 @@ HWY_INLINE void store_at(D, V lanes, std::byte* to) {
 }
 
 template <typename T>
-struct NativeFloat {
+struct Native {
   using Wide = T;
   static constexpr int64_t kBytes = sizeof(T);
 

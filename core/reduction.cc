@@ -40,6 +40,13 @@ HWY_INLINE V combine(V a, V b) {
   }
 }
 
+// Integers come to these loops only to be summed, and Highway cannot divide them.
+template <class D>
+HWY_INLINE hn::Vec<D> divide(D d, hn::Vec<D> total, size_t inputs) {
+  if constexpr (std::is_floating_point_v<hn::TFromD<D>>) total = hn::Div(total, hn::Set(d, inputs));
+  return total;
+}
+
 // The buffers of a Reduction. Held in arrays, their addresses stay in registers.
 template <class Inputs, class Outputs>
 struct Buffers {
@@ -59,7 +66,7 @@ HWY_INLINE int64_t reduce_vectors(D d, const Job job, int64_t at) {
     for (size_t input = 1; input < job.inputs.size(); ++input) {
       total = combine<kOp>(total, Format::load(d, job.inputs[input] + offset));
     }
-    if (job.averages) total = hn::Div(total, hn::Set(d, job.inputs.size()));
+    if (job.averages) total = divide(d, total, job.inputs.size());
     const auto stored = narrow_result(Format(), d, total);
     for (std::byte* const output : job.outputs) store_at(d, stored, output + offset);
   }
@@ -88,11 +95,10 @@ HWY_INLINE int64_t reduce_pairs(D d, const Job job) {
       e = combine<kOp>(e, second);
     }
     if (job.averages) {
-      const auto divisor = hn::Set(d, job.inputs.size());
-      a = hn::Div(a, divisor);
-      b = hn::Div(b, divisor);
-      c = hn::Div(c, divisor);
-      e = hn::Div(e, divisor);
+      a = divide(d, a, job.inputs.size());
+      b = divide(d, b, job.inputs.size());
+      c = divide(d, c, job.inputs.size());
+      e = divide(d, e, job.inputs.size());
     }
     store_pair(Format(), d, a, b, job.outputs, offset);
     store_pair(Format(), d, c, e, job.outputs, offset + gap);
@@ -148,7 +154,7 @@ HWY_INLINE void reduce_two(const Reduction& job) {
 }
 
 template <class Format, ReduceOp kOp>
-void reduce_floats(const Reduction& job) {
+void reduce_in_vectors(const Reduction& job) {
   // The code of 8-bit floats is long and gains little this way, so only their sum has it.
   if constexpr (Format::kBytes > 1 || kOp == ReduceOp::sum) {
     if (job.inputs.size() == 2 && job.outputs.size() == 1) return reduce_two<Format, kOp, 1>(job);
@@ -175,11 +181,11 @@ void stream_sum(std::byte* to, const std::byte* first, const std::byte* second, 
 
 template <class Format>
 ReduceKernel* float_kernel(ReduceOp op) {
-  if (op == ReduceOp::sum) return reduce_floats<Format, ReduceOp::sum>;
-  if (op == ReduceOp::product) return reduce_floats<Format, ReduceOp::product>;
-  if (op == ReduceOp::min) return reduce_floats<Format, ReduceOp::min>;
-  if (op == ReduceOp::max) return reduce_floats<Format, ReduceOp::max>;
-  return reduce_floats<Format, ReduceOp::avg>;
+  if (op == ReduceOp::sum) return reduce_in_vectors<Format, ReduceOp::sum>;
+  if (op == ReduceOp::product) return reduce_in_vectors<Format, ReduceOp::product>;
+  if (op == ReduceOp::min) return reduce_in_vectors<Format, ReduceOp::min>;
+  if (op == ReduceOp::max) return reduce_in_vectors<Format, ReduceOp::max>;
+  return reduce_in_vectors<Format, ReduceOp::avg>;
 }
 
 // Highway lacks some integer operations, so these are plain loops over a block, which the compiler vectorises.
@@ -190,6 +196,10 @@ HWY_NOINLINE void reduce_blocks(const Reduction& job, Combine combine, Finish fi
   T results[kBlock];
   for (int64_t begin = 0; begin < job.count; begin += kBlock) {
     const int64_t length = std::min(kBlock, job.count - begin);
+    if (job.inputs.size() == 2) {
+      prefetch_ahead(TwoInputs{job.inputs[0], job.inputs[1]}, job.count * sizeof(T), begin * sizeof(T),
+                     sizeof(results));
+    }
     for (size_t input = 0; input < job.inputs.size(); ++input) {
       const std::byte* const values = job.inputs[input] + begin * sizeof(T);
       for (int64_t at = 0; at < length; ++at) {
@@ -206,7 +216,7 @@ HWY_NOINLINE void reduce_blocks(const Reduction& job, Combine combine, Finish fi
 // Two's complement sums and products wrap alike with and without a sign.
 template <typename Unsigned>
 void reduce_wrapping(const Reduction& job) {
-  if (job.op == ReduceOp::sum) return reduce_blocks<Unsigned>(job, std::plus<Unsigned>());
+  if (job.op == ReduceOp::sum) return reduce_in_vectors<Native<Unsigned>, ReduceOp::sum>(job);
   reduce_blocks<Unsigned>(job, std::multiplies<std::common_type_t<Unsigned, unsigned>>());
 }
 
@@ -239,13 +249,13 @@ void reduce_complex(const Reduction& job) {
       return Complex{products[0] - products[1], products[2] + products[3]};
     });
   }
-  float_kernel<NativeFloat<Real>>(job.op)({job.inputs, job.outputs, 2 * job.count, job.dtype, job.op});
+  float_kernel<Native<Real>>(job.op)({job.inputs, job.outputs, 2 * job.count, job.dtype, job.op});
 }
 
 // Calls `visit` with the format of a float that widens to float32.
 template <class Visit>
 HWY_INLINE auto with_narrow_format(DType dtype, Visit visit) {
-  if (dtype == DType::float32) return visit(NativeFloat<float>());
+  if (dtype == DType::float32) return visit(Native<float>());
   if (dtype == DType::bfloat16) return visit(BFloat16());
   if (dtype == DType::float16) return visit(Float16());
   if (dtype == DType::float8_e5m2) return visit(Float8E5M2());
@@ -305,7 +315,7 @@ ReduceKernel* kernel_for(DType dtype, ReduceOp op) {
     case DType::uint64:
       return reduce_integers<uint64_t>;
     case DType::float64:
-      return float_kernel<NativeFloat<double>>(op);
+      return float_kernel<Native<double>>(op);
     case DType::complex64:
       return reduce_complex<float>;
     case DType::complex128:
@@ -316,7 +326,7 @@ ReduceKernel* kernel_for(DType dtype, ReduceOp op) {
 }
 
 StreamedSum* streamed_sum_for(DType dtype) {
-  if (dtype == DType::float32) return stream_sum<NativeFloat<float>>;
+  if (dtype == DType::float32) return stream_sum<Native<float>>;
   if (dtype == DType::bfloat16) return stream_sum<BFloat16>;
   return dtype == DType::float16 ? stream_sum<Float16> : nullptr;
 }

@@ -32,7 +32,7 @@ assert not without_prefetch, without_prefetch
 
 # The kernels of two 16-bit inputs, for each of the five ops. With one output or two, each prefetches a line or more
 # of both inputs.
-kernels = [(name, code) for name, code in moving if re.search(r"::reduce_floats<[^,]*Float16,", name)]
+kernels = [(name, code) for name, code in moving if re.search(r"::reduce_in_vectors<[^,]*Float16,", name)]
 assert len(kernels) == 10, [name for name, _ in kernels]
 without_prefetch = [name for name, code in kernels if code.count("prefetcht0") < 4]
 assert not without_prefetch, without_prefetch

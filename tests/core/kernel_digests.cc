@@ -1,5 +1,5 @@
-// Prints a digest of each float reduction, and of its cast to float64, for comparing processors. It uses the kernels
-// alone, so it builds for another processor without that one's libraries.
+// Prints a digest of each float reduction after a cast to float64, and of each integer sum, for comparing processors.
+// It uses the kernels alone, so it builds for another processor without that one's libraries.
 #include <bit>
 #include <cmath>
 #include <iostream>
@@ -27,6 +27,10 @@ uint64_t digest_of(DType dtype, ReduceOp op, size_t inputs, size_t outputs, int6
   uint64_t digest = 0;
   std::vector<double> values(count);
   for (size_t output = 0; output < outputs; ++output) {
+    if (!is_floating(dtype)) {
+      for (const std::byte byte : buffers[2 * output + 1]) digest = digest * 1000003 + static_cast<uint8_t>(byte);
+      continue;
+    }
     cast_on_cpu(reinterpret_cast<std::byte*>(values.data()), DType::float64, to[output], dtype, count);
     // Processors make different NaNs.
     for (const double value : values)
@@ -57,5 +61,6 @@ int main() {
     for (const auto dtype : {float8_e4m3fn, float8_e5m2, float16, bfloat16, float32, float64}) {
       for (const auto op : {sum, product, min, max, avg}) meshcomm::internal::print_digests(dtype, op);
     }
+    for (const auto dtype : {int8, int16, int32, int64}) meshcomm::internal::print_digests(dtype, sum);
   }
 }

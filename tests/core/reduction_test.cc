@@ -9,7 +9,9 @@
 #include <cmath>
 #include <cstring>
 #include <functional>
+#include <random>
 
+#include "absl/cleanup/cleanup.h"
 #include "meshcomm/core/bulk_copy.h"
 #include "meshcomm/core/strands.h"
 #include "tests/core/kernel_checks.h"
@@ -285,6 +287,34 @@ void check_natives() {
 TEST_CASE("floats reduce in order, and integers wrap except in avg") {
   on_each_target(
       check_natives<float, double, int8_t, uint8_t, int16_t, uint16_t, int32_t, uint32_t, int64_t, uint64_t>);
+}
+
+template <typename T>
+void check_sums_of_two() {
+  std::mt19937_64 random(sizeof(T));
+  for (const int64_t bytes : {int64_t{8}, int64_t{120}, int64_t{4104}, internal::kStrandsFromBytes + 8}) {
+    const int64_t count = bytes / int64_t{sizeof(T)};
+    for (const size_t outputs : {1, 2}) {
+      std::vector<T> first(count), second(count), other(count), sums(count);
+      for (int64_t at = 0; at < count; ++at) sums[at] = (first[at] = random()) + (second[at] = random());
+      const auto bytes_of = [](std::vector<T>& values) { return reinterpret_cast<std::byte*>(values.data()); };
+      const std::byte* const from[] = {bytes_of(first), bytes_of(second)};
+      std::byte* const to[] = {bytes_of(second), bytes_of(other)};
+      internal::reduce_on_cpu({from, {to, outputs}, count, internal::dtype_of<T>(), ReduceOp::sum});
+      EXPECT(second == sums && other == (outputs == 2 ? sums : std::vector<T>(count)));
+    }
+  }
+}
+
+TEST_CASE("a sum of two integers wraps, in place, in strands and into one output or two") {
+  const absl::Cleanup restore = [traits = internal::memory_traits] { internal::memory_traits = traits; };
+  internal::memory_traits.gains_from_strands = true;
+  on_each_target([] {
+    check_sums_of_two<uint8_t>();
+    check_sums_of_two<uint16_t>();
+    check_sums_of_two<uint32_t>();
+    check_sums_of_two<uint64_t>();
+  });
 }
 
 TEST_CASE("complex numbers add, average and multiply") {
