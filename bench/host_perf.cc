@@ -16,7 +16,7 @@ namespace {
 
 constexpr char kUsage[] =
     "Usage: meshcomm run -n 2 --bind-to-cores host_perf PART\n"
-    "  cliffs   The worst step from a size to twice that size, from 8 B to 256 MiB\n"
+    "  cliffs   The worst step from a size to twice that, and all over 3 times, from 8 B to 256 MiB\n"
     "  offsets  Buffers at other places within a page beside ones at its start\n"
     "  dtypes   16-bit all-reduces beside float32\n"
     "  packing  Copying a strided view beside memcpy\n"
@@ -28,13 +28,13 @@ constexpr const char* kPrograms[] = {"broadcast_perf", "all_gather_perf", "all_r
 
 using Action = std::function<absl::Status()>;
 
-// Microseconds a call of each action, which goes through about `bytes`. Each turn begins with `untimed` calls.
-absl::StatusOr<std::vector<double>> time_beside(const World& world, int64_t bytes, const std::vector<Action>& actions,
-                                                int untimed = 0) {
+// Microseconds a call of each action, which goes through about `bytes`.
+absl::StatusOr<std::vector<double>> time_beside(const World& world, int64_t bytes, const std::vector<Action>& actions) {
+  constexpr int kUntimedCalls = 2;  // Or a turn would pay for the state in which the last one left the caches.
   const int rounds = bytes > 32 << 20 ? 3 : 9;
   const int64_t calls = 2 + (2 << 20) / (bytes + 2048);
   const auto time_turn = [&](size_t index) -> absl::StatusOr<double> {
-    for (int call = 0; call < untimed; ++call) MESHCOMM_RETURN_IF_ERROR(actions[index]());
+    for (int call = 0; call < kUntimedCalls; ++call) MESHCOMM_RETURN_IF_ERROR(actions[index]());
     MESHCOMM_RETURN_IF_ERROR(world.group().barrier());
     const Clock::time_point began = Clock::now();
     for (int64_t call = 0; call < calls; ++call) MESHCOMM_RETURN_IF_ERROR(actions[index]());
@@ -91,7 +91,7 @@ absl::Status time_cliffs(const World& world, std::string& report) {
         steps.emplace_back(std::max(times[2] / times[0], times[3] / times[1]), 2 * bytes);
       }
       std::sort(steps.rbegin(), steps.rend());
-      for (int worst = 0; worst < 3; ++worst) {
+      for (size_t worst = 0; worst < steps.size() && (worst == 0 || steps[worst].first > 3); ++worst) {
         absl::StrAppendFormat(&report, "  %4.2fx to %9d B", steps[worst].first, steps[worst].second);
       }
       report += '\n';
@@ -154,8 +154,7 @@ absl::StatusOr<std::vector<double>> time_each_dtype(const World& world, bool sha
     std::memset(buffer.data(), kFillByte, bytes);
     return absl::OkStatus();
   });
-  // Rewriting takes back the lines that the last all-reduce gave away, so a turn must not pay for the one before it.
-  MESHCOMM_ASSIGN_OR_RETURN(std::vector<double> times, time_beside(world, bytes, actions, /*untimed=*/2));
+  MESHCOMM_ASSIGN_OR_RETURN(std::vector<double> times, time_beside(world, bytes, actions));
   const double rewriting = times.back();
   times.pop_back();
   for (double& time : times) time -= rewriting;
