@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "absl/container/flat_hash_map.h"
+#include "absl/container/node_hash_map.h"
 #include "meshcomm/collectives/call_record.h"
 #include "meshcomm/core/hash.h"
 
@@ -34,13 +34,22 @@ class Chains {
     uint32_t refusals = 0;
   };
 
+  struct Latest {
+    int peer = -1;
+    State* state = nullptr;
+  };
+
   State& state_of(OpKind kind, int peer) {
-    return is_point_to_point(kind) ? pair(2 * peer + (kind == OpKind::send ? 1 : 0)) : collectives_;
+    if (!is_point_to_point(kind)) return collectives_;
+    const int way = kind == OpKind::send ? 1 : 0;
+    if (latest_[way].peer != peer) latest_[way] = {peer, &pair(2 * peer + way)};
+    return *latest_[way].state;
   }
   [[gnu::noinline]] State& pair(int key) { return pairs_[key]; }
 
   State collectives_;
-  absl::flat_hash_map<int, State> pairs_;
+  absl::node_hash_map<int, State> pairs_;
+  Latest latest_[2];  // Received from and sent to. A lookup takes a tenth of a short call.
 };
 
 }  // namespace meshcomm::internal

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "meshcomm/backends/shm/distance.h"
-#include "meshcomm/backends/shm/endpoint.h"
 #include "meshcomm/backends/shm/mover.h"
-#include "meshcomm/core/prefetch.h"
+#include "meshcomm/backends/shm/spare_lines.h"
 
 namespace meshcomm::internal::shm {
 
@@ -18,7 +18,8 @@ class Mailbox {
       : out_(endpoint.lane(endpoint.rank(), peer)),
         in_(endpoint.lane(peer, endpoint.rank())),
         own_trail_(endpoint.own_port().short_calls_trail),
-        their_trail_(endpoint.port(peer).short_calls_trail) {}
+        their_trail_(endpoint.port(peer).short_calls_trail),
+        uses_spares_(gains_from_spare_lines(endpoint)) {}
 
   static bool encloses(int64_t bytes) { return bytes <= kEnclosedUpToBytes; }
 
@@ -27,8 +28,7 @@ class Mailbox {
   uint64_t sent() const { return sent_; }
   uint64_t received() const { return received_; }
 
-  // Whether the peer has received so many. Its line is read only if its own envelopes have not said so, which also
-  // leaves the page of an unused lane untouched.
+  // The peer's line is read only if its envelopes have not said so, which also leaves an unused lane untouched.
   bool peer_has_received(uint64_t messages) {
     if (delivered_ < messages) delivered_ = out_.received.load(std::memory_order_acquire);
     return delivered_ >= messages;
@@ -37,70 +37,82 @@ class Mailbox {
 
   // These two need room.
   void post_enclosed(const FlatOp& op, int64_t bytes, Mover& mover) {
-    const int place = sent_ % kEnvelopes;
     if (bytes <= kBesideNumberBytes) {
-      mover.copy_few(out_.envelopes[place].beside_number, op.in, bytes);
-      return post(op.fingerprint);
+      return mover.with_few(op.in, bytes, [&](auto write) { post(op.fingerprint, write); });
     }
+    const uint64_t place = sent_ % kEnvelopes, next = (sent_ + 1) % kEnvelopes;
     const bool is_far = bytes >= kStreamedFarFromBytes && distance_.is_far_in_passing(their_trail_);
     mover.relay({out_.enclosures[place]}, {op.in, op.in_spacing}, bytes, is_far);
     longest_enclosures_[place] = std::max(longest_enclosures_[place], bytes);
-    post(op.fingerprint);
-    if (!is_far && sent_ < delivered_ + kEnvelopes) {
-      take_lines_back(out_.enclosures[sent_ % kEnvelopes], std::min(bytes, longest_enclosures_[sent_ % kEnvelopes]));
-    }
+    post(op.fingerprint, [](std::byte*) {});
+    // The next message is often as long. See Steps::prepare_to_write().
+    if (!is_far && is_free(sent_)) take_lines_back(out_.enclosures[next], std::min(bytes, longest_enclosures_[next]));
   }
   void post_offer(uint64_t fingerprint, const ShownBuffer& source) {
     static_assert(sizeof(source) <= kBesideNumberBytes);
-    std::memcpy(out_.envelopes[sent_ % kEnvelopes].beside_number, &source, sizeof(source));
-    post(fingerprint);
+    post(fingerprint, [&](std::byte* place) { std::memcpy(place, &source, sizeof(source)); });
   }
 
-  // The rest are about the oldest message that is not yet received, once it has come.
-  bool has_mail() const { return envelope().number.load(std::memory_order_acquire) == received_ + 1; }
-  uint64_t fingerprint() const { return envelope().fingerprint; }
-
-  ShownBuffer offer() const {
-    ShownBuffer source;
-    std::memcpy(&source, envelope().beside_number, sizeof(source));
-    return source;
+  // The envelope of the oldest message that is not yet received, or null if it has not come.
+  const EnvelopeLine* mail() const { return is_next(next_envelope().head) ? &next_envelope().head : nullptr; }
+  // The same, but it waits for as long as `endpoint` spins.
+  const EnvelopeLine* mail_soon(const Endpoint& endpoint) const {
+    const Envelope& envelope = next_envelope();
+    if (uses_spares_) {
+      if (is_next(envelope.spares[0])) return &envelope.spares[0];
+      const auto* const spare = poll_other_spares(envelope, [&](const EnvelopeLine& line) { return is_next(line); });
+      if (spare != nullptr) return spare;
+      Endpoint::finish_poll();
+    }
+    return endpoint.spin_until([&] { return is_next(envelope.head); }) ? &envelope.head : nullptr;
   }
-  void take_enclosed(const FlatOp& op, int64_t bytes, Mover& mover) {
+
+  void take_enclosed(const EnvelopeLine& mail, const FlatOp& op, int64_t bytes, Mover& mover) {
+    delivered_ = std::max(delivered_, mail.received);
     if (bytes <= kBesideNumberBytes) {
-      mover.copy_few(op.out, envelope().beside_number, bytes);
+      mover.copy_few(op.out, mail.beside_number, bytes);
     } else {
       mover.relay({op.out, op.out_spacing}, {in_.enclosures[received_ % kEnvelopes]}, bytes, false);
       if (bytes >= kStreamedFarFromBytes) distance_.lay_in_passing(own_trail_);
     }
     mark_received();
   }
-  void mark_received() {
-    delivered_ = std::max(delivered_, envelope().received);
-    in_.received.store(++received_, std::memory_order_release);
+  static ShownBuffer offer_in(const EnvelopeLine& mail) {
+    ShownBuffer source;
+    std::memcpy(&source, mail.beside_number, sizeof(source));
+    return source;
   }
+  // The peer may then write over the envelope.
+  void mark_received() { in_.received.store(++received_, std::memory_order_release); }
 
  private:
-  const Envelope& envelope() const { return in_.envelopes[received_ % kEnvelopes]; }
+  const Envelope& next_envelope() const { return in_.envelopes[received_ % kEnvelopes]; }
+  bool is_next(const EnvelopeLine& line) const { return line.number.load(std::memory_order_acquire) == received_ + 1; }
+  // Whether the place for a message, counting from 0, is known to be out of the peer's use.
+  bool is_free(uint64_t message) const { return message < delivered_ + kEnvelopes; }
 
-  void post(uint64_t fingerprint) {
-    Envelope& envelope = out_.envelopes[sent_ % kEnvelopes];
-    envelope.fingerprint = fingerprint;
-    envelope.received = received_;
-    envelope.number.store(++sent_, std::memory_order_release);
+  template <class Write>
+  void post(uint64_t fingerprint, Write write) {
+    const uint64_t received = received_, message = sent_++;
+    fill_stamp_lines(out_.envelopes[message % kEnvelopes], uses_spares_, [&](EnvelopeLine& line) {
+      write(line.beside_number);
+      line.fingerprint = fingerprint;
+      line.received = received;
+      line.number.store(message + 1, std::memory_order_release);
+    });
     // The peer may poll the next envelope soon, but not yet the one after it.
-    if (memory_traits.gains_from_prefetched_stamps && sent_ + 1 < delivered_ + kEnvelopes) {
-      take_lines_back(&out_.envelopes[(sent_ + 1) % kEnvelopes], kLine);
-    }
+    if (uses_spares_ && is_free(message + 2)) take_stamp_lines_back(out_.envelopes[(message + 2) % kEnvelopes], true);
   }
 
   Lane& out_;
   Lane& in_;
   Trail& own_trail_;
   const Trail& their_trail_;
-  Distance distance_;
+  const bool uses_spares_;
   uint64_t sent_ = 0, received_ = 0;
   uint64_t delivered_ = 0;  // The peer has received at least this many.
   std::array<int64_t, kEnvelopes> longest_enclosures_ = {};
+  Distance distance_;
 };
 
 }  // namespace meshcomm::internal::shm

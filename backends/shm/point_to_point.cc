@@ -7,6 +7,9 @@
 namespace meshcomm::internal::shm {
 namespace {
 
+// More are no quicker one way, and slower when both sides send.
+constexpr int kChunks = 2;
+
 struct Part {
   int64_t at, bytes;
 };
@@ -25,9 +28,20 @@ Part part_to_copy(int rank, int peer, int64_t own_offset, int64_t their_offset, 
 PointToPoint::PointToPoint(Endpoint& endpoint, Mover& mover) : endpoint_(endpoint), mover_(mover) {
   peers_.reserve(endpoint.size());
   for (int peer = 0; peer < endpoint.size(); ++peer) peers_.push_back({Mailbox(endpoint, peer)});
+  // A call that took the short way must not allocate when it is repeated and the peer is late.
+  messages_.reserve(2);
+  active_.reserve(2);
 }
 
-absl::Status PointToPoint::run(absl::Span<const FlatOp> batch) { return advance_together(batch); }
+absl::Status PointToPoint::run(absl::Span<const FlatOp> batch) {
+  // The commonest batch is a send and a recv, in either order.
+  if (batch.size() == 2 && is_point_to_point(batch[0].kind) && is_point_to_point(batch[1].kind) &&
+      batch[0].kind != batch[1].kind) {
+    const size_t send = batch[0].kind == OpKind::send ? 0 : 1;
+    if (try_enclosed<OpKind::send>(batch[send])) return run_alone<OpKind::recv>(batch[1 - send]);
+  }
+  return advance_together(batch);
+}
 
 absl::Status PointToPoint::advance_together(absl::Span<const FlatOp> batch) {
   messages_.clear();
@@ -113,7 +127,7 @@ void PointToPoint::advance_send(Message& message) {
     message.phase = Phase::awaiting_peer;
   } else if (message.phase == Phase::piping) {
     if (side.chunks >= lane.chunks_read.load(std::memory_order_acquire) + kSlots) return;
-    const int64_t bytes = std::min(chunk_bytes(message.bytes), message.bytes - message.moved);
+    const int64_t bytes = std::min(chunk_bytes(message.bytes, kChunks), message.bytes - message.moved);
     mover_.relay({endpoint_.own_port().send_slots[side.chunks % kSlots]}, {op.in, op.in_spacing, message.moved}, bytes,
                  side.distance.is_far());
     lane.chunks_written.store(++side.chunks, std::memory_order_release);
@@ -131,17 +145,18 @@ void PointToPoint::advance_recv(Message& message) {
   Lane& lane = mailbox.in();
 
   if (message.phase == Phase::start) {
-    if (!mailbox.has_mail()) return;
-    if (mailbox.fingerprint() != op.fingerprint) {
+    const EnvelopeLine* const mail = mailbox.mail();
+    if (mail == nullptr) return;
+    if (mail->fingerprint != op.fingerprint) {
       failure_ = endpoint_.monitor().report_disagreement(op.peer, Chain::receives);
       return;
     }
     if (Mailbox::encloses(message.bytes)) {
-      mailbox.take_enclosed(op, message.bytes, mover_);
+      mailbox.take_enclosed(*mail, op, message.bytes, mover_);
       message.phase = Phase::done;
       return;
     }
-    const ShownBuffer source = mailbox.offer();
+    const ShownBuffer source = Mailbox::offer_in(*mail);
     const int64_t target = endpoint_.offset_of(op.out);
     message.phase = source.offset == kUnmapped && target == kUnmapped ? Phase::piping : Phase::awaiting_peer;
     if (message.phase == Phase::piping && Distance::is_due(side.piped++, message.bytes))
@@ -156,7 +171,7 @@ void PointToPoint::advance_recv(Message& message) {
   } else {
     if (lane.chunks_written.load(std::memory_order_acquire) == side.chunks) return;
     if (message.phase == Phase::piping) {
-      const int64_t bytes = std::min(chunk_bytes(message.bytes), message.bytes - message.moved);
+      const int64_t bytes = std::min(chunk_bytes(message.bytes, kChunks), message.bytes - message.moved);
       mover_.relay({op.out, op.out_spacing, message.moved},
                    {endpoint_.port(message.peer).send_slots[side.chunks % kSlots]}, bytes, streaming_);
       message.moved += bytes;

@@ -68,9 +68,9 @@ class PointToPoint {
       if (!mailbox.has_room()) return false;
       mailbox.post_enclosed(op, bytes, mover_);
     } else {
-      if (!endpoint_.spin_until([&] { return mailbox.has_mail(); })) return false;
-      if (mailbox.fingerprint() != op.fingerprint) return false;
-      mailbox.take_enclosed(op, bytes, mover_);
+      const EnvelopeLine* const mail = mailbox.mail_soon(endpoint_);
+      if (mail == nullptr || mail->fingerprint != op.fingerprint) return false;
+      mailbox.take_enclosed(*mail, op, bytes, mover_);
     }
     endpoint_.wake(op.peer.value());
     return true;

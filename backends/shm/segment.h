@@ -40,7 +40,7 @@ struct alignas(kLine) StampLine {
 
 struct alignas(kApart) Slot {
   struct alignas(kApart) : StampLine {
-  } spares[kSpareStamps];  // See Steps.
+  } spares[kSpareStamps];  // See spare_lines.h.
   StampLine head;
   std::byte aligned[kSlotBytes];
 
@@ -86,11 +86,15 @@ struct ShownBuffer {
   Spacing spacing;
 };
 
-struct alignas(kApart) Envelope {
+struct alignas(kApart) EnvelopeLine {
   std::atomic<uint64_t> number;  // Counting from 1, stored last.
   uint64_t fingerprint;
   uint64_t received;                            // By the sender, on the opposite lane.
   std::byte beside_number[kBesideNumberBytes];  // A message that fits, or the ShownBuffer of one that is not enclosed.
+};
+
+struct Envelope {
+  EnvelopeLine head, spares[kSpareStamps];  // See spare_lines.h.
 };
 
 struct Lane {

@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "meshcomm/backends/shm/endpoint.h"
+#include "meshcomm/backends/shm/spare_lines.h"
 #include "meshcomm/backends/shm/tuning.h"
 #include "meshcomm/core/memory_traits.h"
 #include "meshcomm/core/status_macros.h"
@@ -20,11 +20,6 @@ namespace meshcomm::internal::shm {
 //  - A reader waits for the stamp that its own fingerprint gives. A member that made a different call never shows
 //    that stamp, so no wrong payload is ever read.
 //  - Every member consumes every step, in order, whether or not it reads it.
-//
-// A writer that has taken its stamp's line back in good time can publish with one trip of that line. But a poll that
-// comes just before the store takes the line away again, and then it makes three, which puts the two members out of
-// step for the next call too. So in a pair the writer repeats the stamp on a few spare lines, and the reader polls each
-// of those only once. The spares are a shortcut: either member may leave them out.
 class Steps {
  public:
   explicit Steps(Endpoint& endpoint) : endpoint_(endpoint), consumed_by_(endpoint.size()) {
@@ -51,7 +46,7 @@ class Steps {
   void prepare_to_write(uint64_t step, int64_t bytes) {
     if (bytes <= kBesideStampBytes || bytes > kSmallestChunkBytes) return;
     const int64_t lent = std::min(bytes, longest_payloads_[step % kSlots]);
-    for (int64_t at = 0; at < lent; at += kLine) __builtin_prefetch(own_slot(step).aligned + at, 1);
+    take_lines_back(own_slot(step).aligned, lent);
     bytes_prefetched_ += lent;
   }
 
@@ -66,17 +61,10 @@ class Steps {
   template <class Write>
   void stamp(uint64_t step, Write write) {
     const uint64_t stamp = fingerprint_ + step;
-    const auto fill = [&](StampLine& line) {
+    fill_stamp_lines(own_slot(step), uses_spares_, [&](StampLine& line) {
       write(line.beside_stamp);
       line.stamp.store(stamp, std::memory_order_release);
-    };
-    // Stores leave in order, so those lines go first that the reader is least likely to have taken.
-    Slot& slot = own_slot(step);
-    fill(slot.head);
-    if (uses_spares_) {
-#pragma GCC unroll 4
-      for (int spare = kSpareStamps - 1; spare >= 0; --spare) fill(slot.spares[spare]);
-    }
+    });
     stamped_slots_ |= 1U << step % kSlots;
     last_call_sent_ = endpoint_.collectives_entered();
     endpoint_.wake_peers();
@@ -161,10 +149,7 @@ class Steps {
     const auto is_stamped = [expected](const StampLine& line) {
       return line.stamp.load(std::memory_order_acquire) == expected;
     };
-    for (int spare = 1; spare < kSpareStamps && uses_spares_; ++spare) {
-      Endpoint::finish_poll();
-      if (is_stamped(theirs.spares[spare])) return &theirs.spares[spare];
-    }
+    if (const StampLine* const spare = uses_spares_ ? poll_other_spares(theirs, is_stamped) : nullptr) return spare;
     Endpoint::finish_poll();
     MESHCOMM_RETURN_IF_ERROR(endpoint_.await(peer, [&] { return is_stamped(theirs.head); }));
     return &theirs.head;
@@ -173,10 +158,7 @@ class Steps {
   // Takes a stamp's line back from its last readers. They would fetch it again if it were the next that they poll.
   void prepare_to_publish(uint64_t step) const {
     if (!prefetches_stamps_ || (stamped_slots_ >> step % kSlots & 1) == 0) return;
-    asm volatile("");  // Or GCC takes a function that only prefetches for one that does nothing, and drops its calls.
-    __builtin_prefetch(&own_slot(step).head, 1);
-    if (!uses_spares_) return;
-    for (const StampLine& spare : own_slot(step).spares) __builtin_prefetch(&spare, 1);
+    take_stamp_lines_back(own_slot(step), uses_spares_);
   }
 
   template <class T>
@@ -208,7 +190,7 @@ class Steps {
   std::array<Slot*, kSlots> own_slots_ = {};
   std::atomic<uint64_t>& consumed_ = endpoint_.own_port().consumed;
   const bool prefetches_stamps_ = memory_traits.gains_from_prefetched_stamps;
-  const bool uses_spares_ = prefetches_stamps_ && endpoint_.size() == 2 && !endpoint_.is_crowded();
+  const bool uses_spares_ = endpoint_.size() == 2 && gains_from_spare_lines(endpoint_);
   uint64_t fingerprint_ = 0;
   uint64_t next_ = 0, call_start_ = 0, claimable_below_ = kSlots, last_call_sent_ = 0;
   std::vector<uint64_t> consumed_by_;  // At least this much, for each peer.

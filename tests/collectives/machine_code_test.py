@@ -21,6 +21,9 @@ assert len(publishing) == 16, [name for name, _ in publishing]
 without_prefetch = [name for name, code in publishing if code.count("prefetchw") < 4]
 assert not without_prefetch, without_prefetch
 
+sending = [code for name, code in moving if re.search(r"run_kind<.*OpKind\)8>", name) and ".cold" not in name]
+assert len(sending) == 2 and all(code.count("prefetchw") >= 4 for code in sending)
+
 (refill,) = [code for name, code in moving if "::refill_lines(" in name]
 assert "prefetcht1" in refill and "prefetchnta" in refill
 

@@ -168,6 +168,40 @@ TEST_CASE("long calls find how far their readers are, whatever calls come betwee
   }
 }
 
+TEST_CASE("a pair's scatter from arenas goes through the slots once its members are found far") {
+  const int n = GENERATE(2, 3);
+  const bool far = GENERATE(false, true);
+  const absl::Cleanup restore = [found = std::exchange(far_nanoseconds, far ? -1 : INFINITY)] {
+    far_nanoseconds = found;
+  };
+  constexpr int64_t kPiece = 4 * kSlotBytes;
+  constexpr int kCalls = 6;
+  const std::vector<Cost> costs = costs_of_calls(n, (n + 1) * kPiece, false, [&](int rank, std::byte* out, auto run) {
+    for (int call = 0; call < kCalls; ++call) {
+      run({.kind = OpKind::scatter, .in = rank == 0 ? out + kPiece : nullptr, .out = out, .count = kPiece});
+    }
+  });
+  // It takes two samples. Among more members, the root never copies the others' pieces.
+  CHECK(costs[0].bytes_read == (kCalls + (far && n == 2 ? kCalls - 2 : 0)) * kPiece);
+}
+
+TEST_CASE("a sender streams its longer enclosed messages once it finds the receiver far") {
+  const bool far = GENERATE(false, true);
+  const int64_t bytes = GENERATE(kStreamedFarFromBytes - 1, kStreamedFarFromBytes, kEnclosedUpToBytes);
+  const absl::Cleanup restore = [found = std::exchange(far_nanoseconds, far ? -1 : INFINITY)] {
+    far_nanoseconds = found;
+  };
+  constexpr int kCalls = 3 * Distance::kCallsForEachSample, kNearCalls = Distance::kCallsForEachSample + kSlots + 1;
+  const std::vector<Cost> costs = costs_of_calls(2, bytes, false, [&](int rank, std::byte* buffer, auto run) {
+    for (int call = 0; call < kCalls; ++call) {
+      run(rank == 0 ? FlatOp{.kind = OpKind::send, .peer = GroupRank(1), .in = buffer, .count = bytes}
+                    : FlatOp{.kind = OpKind::recv, .peer = GroupRank(0), .out = buffer, .count = bytes});
+    }
+  });
+  for (const Cost& cost : costs) CHECK(cost.bytes_read == kCalls * bytes);
+  CHECK(costs[0].bytes_streamed == (far && bytes >= kStreamedFarFromBytes ? (kCalls - kNearCalls) * bytes : 0));
+}
+
 TEST_CASE("a pair streams once a call outgrows the cache, but for an all_gather's own piece up to twice that") {
   constexpr int64_t kPiece = 1 << 20;
   const bool gains = GENERATE(false, true);

@@ -91,6 +91,21 @@ TEST_CASE("a small call on shared memory makes no allocation and no system call"
   }));
 }
 
+TEST_CASE("a recv that is repeated allocates nothing when its sender is first late") {
+  require_all_ok(run_processes(1, [](int) {
+    const std::array<Member, 2> members = both_members();
+    bool all_ok = true;
+    const std::function<void()> send = [&] { all_ok &= members[1].group.send(members[1].one, GroupRank(0)).ok(); };
+    const auto recv = [&] { all_ok &= members[0].group.recv(members[0].one, GroupRank(1)).ok(); };
+    send();
+    recv();
+    const int64_t before = allocation_count();
+    instead_of_yielding = &send;
+    recv();
+    syscall(SYS_exit_group, !all_ok ? 2 : allocation_count() != before ? 3 : 0);
+  }));
+}
+
 int64_t resident_bytes() {
   malloc_trim(0);
   int64_t size = 0, resident = 0;
