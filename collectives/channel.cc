@@ -12,7 +12,6 @@
 #include "meshcomm/collectives/trace_writer.h"
 #include "meshcomm/collectives/world_state.h"
 #include "meshcomm/core/errors.h"
-#include "meshcomm/core/work_state.h"
 
 namespace meshcomm::internal {
 namespace {
@@ -25,8 +24,9 @@ bool any_collective(absl::Span<const Op> ops) {
 }
 
 void view_all(absl::Span<const Op> ops, std::vector<OpView>& views) {
-  views.clear();
-  for (const Op& op : ops) views.push_back(view_of(op));
+  views.resize(ops.size());
+  // In place, since reading back a view that was just written field by field stalls.
+  for (size_t index = 0; index < ops.size(); ++index) new (&views[index]) OpView(view_of(ops[index]));
 }
 
 }  // namespace
@@ -131,11 +131,8 @@ absl::Status Channel::run(absl::Span<const Op> ops, const CallOptions& options, 
 absl::StatusOr<Work> Channel::start(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source) {
   const Turn turn(*this);
   if (!turn.granted()) return refuse_as_busy(any_collective(ops));
-  struct Started {
-    std::vector<Op> ops;  // Keeps the tensors alive.
-    Batch batch;
-  };
-  auto started = std::make_shared<Started>();
+  std::unique_ptr<Started> started = progress_.idle() ? std::move(spare_started_) : nullptr;
+  if (!started) started = std::make_unique<Started>();
   started->ops.assign(ops.begin(), ops.end());
   view_all(started->ops, views_);
   MESHCOMM_RETURN_IF_ERROR(admit(views_, options, source, started->batch));
@@ -145,15 +142,16 @@ absl::StatusOr<Work> Channel::start(absl::Span<const Op> ops, const CallOptions&
     return work;
   }
 
-  auto work = std::make_shared<HostWork>(health_.seen());
-  progress_.push(
-      [this, work, started = std::move(started), timeout = options.timeout.value_or(world_.timeout)]() mutable {
-        absl::Status result = execute_on_cpu(started->batch, timeout);
-        started.reset();
-        if (!result.ok()) owner_.note_failed_call(result);
-        work->finish(std::move(result));
-      });
-  return Work(std::move(work));
+  started->timeout = options.timeout.value_or(world_.timeout);
+  return progress_.push([this, started = std::move(started)]() mutable { return execute_started(std::move(started)); });
+}
+
+absl::Status Channel::execute_started(std::unique_ptr<Started> started) {
+  absl::Status result = execute_on_cpu(started->batch, started->timeout);
+  started->ops.clear();
+  spare_started_ = std::move(started);
+  if (!result.ok()) owner_.note_failed_call(result);
+  return result;
 }
 
 absl::Status Channel::admit(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source,
@@ -208,21 +206,23 @@ absl::StatusOr<Work> Channel::start_task(std::function<absl::Status()> task) {
   if (!turn.granted()) return refuse_as_busy(false);
   if (world_.closed) return absl::FailedPreconditionError(absl::StrCat(roster_.describe(), ": its world is closed."));
   if (world_.fork.in_child()) return forked_child_error("make calls in");
-  auto work = std::make_shared<HostWork>(health_.seen());
-  progress_.push([this, work, task = std::move(task)]() mutable {
+  return progress_.push([this, task = std::move(task)]() mutable {
     absl::Status result = health_.failed() ? health_.status() : task();
     task = nullptr;
     if (!result.ok()) owner_.note_failed_call(result = health_.fail(result));
-    work->finish(std::move(result));
+    return result;
   });
-  return Work(std::move(work));
 }
 
 // Started work has its own deadlines, so only a timeout that was asked for cuts the wait short.
 absl::Status Channel::await_started_work(const CallOptions& options) {
   if (progress_.idle()) return absl::OkStatus();
+  if (!options.timeout) {
+    progress_.drain();
+    return absl::OkStatus();
+  }
   constexpr absl::Duration kAsGoodAsNever = absl::Hours(1'000'000);
-  const absl::Duration limit = std::min(options.timeout.value_or(kAsGoodAsNever), kAsGoodAsNever);
+  const absl::Duration limit = std::min(*options.timeout, kAsGoodAsNever);
   if (progress_.drain_within(absl::ToChronoNanoseconds(limit))) return absl::OkStatus();
   return show(health_.fail(absl::DeadlineExceededError(
       absl::StrCat(health_.current_call(), ", which ", world_.control->describe(world_.control->rank()),
@@ -286,7 +286,11 @@ Traffic Channel::traffic() {
 bool Channel::try_retire() { return progress_.idle() && (health_.failed() || retire()); }
 
 void Channel::retire_after_started_work() {
-  if (host_communicator_ && !progress_.idle()) progress_.push([this] { host_communicator_->retire(); });
+  if (host_communicator_ && !progress_.idle())
+    progress_.push([this] {
+      host_communicator_->retire();
+      return absl::OkStatus();
+    });
 }
 
 void Channel::await_calls() {

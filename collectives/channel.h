@@ -73,6 +73,11 @@ class Channel : public std::enable_shared_from_this<Channel> {
 
  private:
   class Turn;
+  struct Started {
+    std::vector<Op> ops;  // Keeps the tensors alive.
+    Batch batch;
+    absl::Duration timeout;
+  };
 
   // Whether the group is in such good order that one operation on gapless CPU tensors needs nothing but its checks.
   inline bool can_run_directly(const CallOptions& options);
@@ -87,6 +92,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   absl::Status refuse(absl::Span<const OpView> ops, const absl::Status& reason, Origin origin);
   absl::Status record(const Batch& batch, absl::FunctionRef<absl::Status()> execute);
   absl::Status execute_on_cpu(Batch& batch, absl::Duration timeout);
+  absl::Status execute_started(std::unique_ptr<Started> started);
   absl::Status stage_and_run(Batch& batch, absl::Duration timeout);
   absl::Status queue_on_gpu(Batch& batch, const CallOptions& options, Work* started);
   absl::Status await_started_work(const CallOptions& options);
@@ -120,10 +126,11 @@ class Channel : public std::enable_shared_from_this<Channel> {
   std::atomic<bool> executing_ = true;
   std::shared_ptr<void> scratch_;
   int64_t scratch_bytes_ = 0;
+  std::unique_ptr<Started> spare_started_;  // Saves the next start() allocating its vectors.
   TrafficMeter traffic_{roster_.rank(), roster_.size()};
 
-  std::unique_ptr<CudaPath> cuda_path_;  // Set under opening_. The watchdog uses the fields above until it goes.
-  ProgressThread progress_;              // Last, so that its tasks end first.
+  std::unique_ptr<CudaPath> cuda_path_;      // Set under opening_. The watchdog uses the fields above until it goes.
+  ProgressThread progress_{health_.seen()};  // Last, so that its tasks end first.
 };
 
 }  // namespace meshcomm::internal

@@ -1,37 +1,35 @@
 #pragma once
 
-#include <atomic>
-#include <chrono>
-#include <condition_variable>
-#include <deque>
-#include <functional>
 #include <mutex>
 #include <thread>
 
+#include "meshcomm/collectives/task_queue.h"
+
 namespace meshcomm::internal {
 
-// Runs tasks in order on a thread that starts with the first of them. Dropping it finishes those that are left.
+// A TaskQueue with a server, which starts with the first task. Dropping it finishes those that are left.
 class ProgressThread {
  public:
-  ~ProgressThread();
+  explicit ProgressThread(std::shared_ptr<std::atomic<bool>> failure_seen = {})
+      : queue_(std::make_shared<TaskQueue>(std::move(failure_seen))) {}
+  ProgressThread(const ProgressThread&) = delete;
+  ~ProgressThread() {
+    if (!thread_.joinable()) return;
+    queue_->stop();
+    thread_.join();
+  }
 
-  // Whether the caller is one, of any group.
-  static bool is_current();
-
-  void push(std::function<void()> task);
-  // When true, all that the tasks wrote is visible to the caller.
-  bool idle() const { return unfinished_.load(std::memory_order_acquire) == 0; }
-  void drain();
-  bool drain_within(std::chrono::nanoseconds limit);
+  Work push(TaskQueue::Task task) {
+    std::call_once(started_, [this] { thread_ = std::thread([this] { queue_->serve(); }); });
+    return queue_->push(std::move(task));
+  }
+  bool idle() const { return queue_->idle(); }
+  void drain() { queue_->drain(); }
+  bool drain_within(std::chrono::nanoseconds limit) { return queue_->drain_within(limit); }
 
  private:
-  void loop();
-
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<std::function<void()>> tasks_;  // Guarded by mutex_.
-  bool stopping_ = false;                    // Guarded by mutex_.
-  std::atomic<int> unfinished_ = 0;          // Changed under mutex_.
+  const std::shared_ptr<TaskQueue> queue_;  // Its Works share it, since they may outlive this.
+  std::once_flag started_;
   std::thread thread_;
 };
 

@@ -72,7 +72,11 @@ void TraceWriter::remove_group(uint64_t id) {
 
 void TraceWriter::write_soon() {
   const std::scoped_lock lock(mutex_);  // So that a flush() which follows finds the task.
-  if (!std::exchange(is_due_, true)) thread_.push([this] { write(); });
+  if (!std::exchange(is_due_, true))
+    thread_.push([this] {
+      write();
+      return absl::OkStatus();
+    });
 }
 
 void TraceWriter::alert_all_ranks() {

@@ -53,8 +53,8 @@ absl::StatusOr<std::shared_ptr<WorldState>> WorldState::create(std::unique_ptr<C
                                                                const Settings& settings, const WorldOptions& options) {
   const auto destroy = [](WorldState* state) {
     if (state->context_.fork.in_child()) return;
-    // A tensor's owner may hold the last handle, and a progress thread cannot wait for itself.
-    if (ProgressThread::is_current()) return std::thread([state] { delete state; }).detach();
+    // A tensor's owner may hold the last handle, and a task cannot wait for itself.
+    if (TaskQueue::is_in_task()) return std::thread([state] { delete state; }).detach();
     delete state;
   };
   std::shared_ptr<WorldState> state(new WorldState(std::move(control), settings), destroy);

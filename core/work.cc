@@ -15,6 +15,10 @@ absl::Status Work::wait_on(Stream stream) const {
 
 namespace internal {
 
+absl::Status forked_waiter_error() {
+  return absl::FailedPreconditionError("a forked child cannot wait for its parent's work.");
+}
+
 void HostWork::finish(absl::Status result) {
   const std::scoped_lock lock(mutex_);
   result_ = std::move(result);
@@ -28,7 +32,7 @@ bool HostWork::done() {
 }
 
 absl::Status HostWork::wait() {
-  if (fork_.in_child()) return absl::FailedPreconditionError("a forked child cannot wait for its parent's work.");
+  if (fork_.in_child()) return forked_waiter_error();
   std::unique_lock lock(mutex_);
   finished_.wait(lock, [this] { return result_.has_value(); });
   if (failure_seen_ && !result_->ok()) *failure_seen_ = true;

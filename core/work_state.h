@@ -18,6 +18,8 @@ class WorkState {
   virtual absl::Status wait_on(Stream stream) = 0;
 };
 
+absl::Status forked_waiter_error();
+
 // Work that a host thread does, under a deadline of its own, and then finishes.
 class HostWork final : public WorkState {
  public:

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <optional>
+
+namespace meshcomm::internal {
+
+// Whether a caller waits for its started work at once, as one does that only wants to send and receive together.
+//
+// Handing such work to another thread and back takes many times as long as a short message. So while the habit lasts,
+// new work is kept for its waiter for a while. That is about the time that the habit has saved, and is lost just once
+// if the caller computes instead.
+class WaitHabit {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  static constexpr std::chrono::microseconds kAtOnce{5}, kHandOver{10}, kLongestKept{1000};
+  static constexpr int kFewestWaits = 8;  // A thread's timed sleep can overrun by about so many handovers.
+
+  // Returns for how long to keep the work.
+  Clock::duration note_start(Clock::time_point now) {
+    if (has_left_work_alone(now)) prompt_waits_ = 0;
+    unawaited_since_ = now;
+    return prompt_waits_ < kFewestWaits ? Clock::duration::zero() : prompt_waits_ * kHandOver;
+  }
+
+  // A start may lose its core to the thread that it wakes.
+  void note_return_from_start(Clock::time_point now) {
+    if (unawaited_since_) unawaited_since_ = now;
+  }
+
+  void note_wait(Clock::time_point now, bool is_for_all) {
+    if (!unawaited_since_) return;
+    const bool is_prompt = is_for_all && !has_left_work_alone(now);
+    prompt_waits_ = is_prompt ? std::min<int>(prompt_waits_ + 1, kLongestKept / kHandOver) : 0;
+    unawaited_since_.reset();
+  }
+
+ private:
+  bool has_left_work_alone(Clock::time_point now) const {
+    return unawaited_since_ && now - *unawaited_since_ > kAtOnce;
+  }
+
+  int prompt_waits_ = 0;  // In a row.
+  std::optional<Clock::time_point> unawaited_since_;
+};
+
+}  // namespace meshcomm::internal

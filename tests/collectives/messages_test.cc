@@ -1,0 +1,153 @@
+// Sends and recvs through shared memory, in long series.
+#include <cmath>
+#include <random>
+
+#include "absl/cleanup/cleanup.h"
+#include "meshcomm/backends/shm/distance.h"
+#include "meshcomm/core/memory_traits.h"
+#include "tests/support/catch.h"
+#include "tests/support/ranks.h"
+
+namespace meshcomm::test {
+namespace {
+
+namespace shm = internal::shm;
+using Bytes = std::vector<uint8_t>;
+
+Bytes content(int sender, int message, int64_t bytes) {
+  Bytes values(bytes);
+  for (int64_t at = 0; at < bytes; ++at) values[at] = static_cast<uint8_t>(at % 251 + 7 * message + 101 * sender);
+  return values;
+}
+
+Tensor holding(const World& world, const Bytes& values, bool in_arena = false) {
+  Tensor plain = VALUE(Tensor::from_vector(values, {std::ssize(values)}));
+  if (!in_arena) return plain;
+  Tensor shared = VALUE(world.empty(plain.shape(), DType::uint8));
+  EXPECT_OK(shared.copy_from(plain));
+  return shared;
+}
+
+int64_t near_a_threshold(std::mt19937& random) {
+  constexpr int64_t kThresholds[] = {1, shm::kBesideNumberBytes, shm::kStreamedFarFromBytes, shm::kEnclosedUpToBytes,
+                                     3 * shm::kSmallestChunkBytes};
+  const int64_t threshold = kThresholds[random() % std::size(kThresholds)];
+  return threshold + static_cast<int64_t>(random() % 3) - 1;
+}
+
+void exchange_at_random(const World& world) {
+  const ProcessGroup group = world.group();
+  const int rank = world.rank().value();
+  const GroupRank peer(1 - rank);
+  std::mt19937 shared(3), own(rank);
+  for (int message = 0; message < 2500;) {
+    // A run of messages one way, or of exchanges.
+    const int sender = static_cast<int>(shared() % 3);
+    for (auto run = 1 + shared() % (2 * shm::kEnvelopes); run > 0; --run, ++message) {
+      const int64_t lengths[] = {near_a_threshold(shared), near_a_threshold(shared)};
+      const Tensor in = holding(world, content(rank, message, lengths[rank]), own() % 2 == 0);
+      const Tensor out = holding(world, Bytes(lengths[1 - rank]), own() % 2 == 0);
+      if (sender == 2) {
+        Op both[] = {op::Send{in, peer}, op::Recv{out, peer}};
+        if (own() % 2 == 0) std::swap(both[0], both[1]);
+        EXPECT_OK(VALUE(group.start(both)).wait());
+      } else {
+        EXPECT_OK(sender == rank ? group.send(in, peer) : group.recv(out, peer));
+      }
+      if (sender != rank) EXPECT(VALUE(out.to_vector<uint8_t>()) == content(1 - rank, message, out.numel()));
+    }
+  }
+}
+
+TEST_CASE("messages of every form follow each other both ways, near or far", "[cpu][one host]") {
+  // Not in before_joining, so that the ranks can be threads under ThreadSanitizer.
+  const absl::Cleanup restore = [traits = internal::memory_traits, found = shm::far_nanoseconds] {
+    internal::memory_traits = traits;
+    shm::far_nanoseconds = found;
+  };
+  internal::memory_traits.gains_from_prefetched_stamps = true;
+  shm::far_nanoseconds = GENERATE(false, true) ? -1 : INFINITY;
+  on_ranks(2, exchange_at_random);
+}
+
+TEST_CASE("messages arrive when one rank or neither uses spare lines", "[cpu][one host]") {
+  Job job{2};
+  const int gaining_ranks = GENERATE(0, 1);
+  job.before_joining = [=](int rank) { internal::memory_traits.gains_from_prefetched_stamps = rank < gaining_ranks; };
+  on_ranks(job, exchange_at_random);
+}
+
+// With nothing to work out in between, the two are in step, and an envelope is found on any of its lines.
+TEST_CASE("a value goes back and forth, as one rank or the other falls behind", "[cpu][one host]") {
+  const absl::Cleanup restore = [traits = internal::memory_traits] { internal::memory_traits = traits; };
+  internal::memory_traits.gains_from_prefetched_stamps = true;
+  on_ranks(2, [](const World& world) {
+    const ProcessGroup group = world.group();
+    const int rank = world.rank().value();
+    std::minstd_rand random(1 + rank);
+    for (const int64_t count : {5, 6, 128}) {
+      const Tensor tensor = VALUE(Tensor::empty({count}, DType::int64));
+      auto* const values = static_cast<int64_t*>(tensor.data());
+      int64_t wrong = 0;
+      for (int64_t call = 0; call < 20'000; ++call) {
+        for (auto lag = random() % 128; lag > 0; --lag) asm volatile("");
+        const bool sends = call % 2 == rank;
+        if (sends) std::fill_n(values, count, call);
+        EXPECT_OK(sends ? group.send(tensor, GroupRank(1 - rank)) : group.recv(tensor, GroupRank(1 - rank)));
+        wrong += count - std::count(values, values + count, call);
+      }
+      EXPECT_EQ(wrong, 0);
+    }
+  });
+}
+
+TEST_CASE("four sends of 8 KiB to each peer return before any recv is made", "[cpu]") {
+  on_ranks(3, [](const World& world) {
+    const int rank = world.rank().value();
+    const Tensor out = holding(world, Bytes(8 << 10));
+    for (const bool sends : {true, false}) {
+      for (const int peer : {(rank + 1) % 3, (rank + 2) % 3}) {
+        for (int message = 0; message < 4; ++message) {
+          if (sends) {
+            EXPECT_OK(world.group().send(holding(world, content(rank, message + peer, 8 << 10)), GroupRank(peer)));
+          } else {
+            EXPECT_OK(world.group().recv(out, GroupRank(peer)));
+            EXPECT(VALUE(out.to_vector<uint8_t>()) == content(peer, message + rank, 8 << 10));
+          }
+        }
+      }
+    }
+  });
+}
+
+TEST_CASE("a fifth send, or a longer one, waits for its recv", "[cpu][one host]") {
+  const bool is_longer = GENERATE(false, true);
+  on_ranks(2, [&](const World& world) {
+    const ProcessGroup pair = VALUE(world.new_group(global_ranks({0, 1})));
+    if (world.rank() == GlobalRank(0)) {
+      const Tensor tensor = holding(world, Bytes((8 << 10) + (is_longer ? 1 : 0)));
+      for (int message = 0; message < 4 && !is_longer; ++message) EXPECT_OK(pair.send(tensor, GroupRank(1)));
+      EXPECT_ERROR(pair.send(tensor, GroupRank(1), {.timeout = absl::Milliseconds(50)}), kDeadlineExceeded, "send(");
+    }
+    EXPECT_OK(world.group().barrier());
+    if (world.rank() == GlobalRank(1)) EXPECT_ERROR(pair.barrier(), kDeadlineExceeded, "send(");
+  });
+}
+
+TEST_CASE("started work goes on while its rank blocks elsewhere, after many that were waited for at once", "[cpu]") {
+  on_ranks(2, [](const World& world) {
+    const ProcessGroup pair = VALUE(world.new_group(global_ranks({0, 1})));
+    const int rank = world.rank().value();
+    const Tensor in = holding(world, content(rank, 0, 8)), out = holding(world, Bytes(8));
+    const Op both[] = {op::Send{in, GroupRank(1 - rank)}, op::Recv{out, GroupRank(1 - rank)}};
+    for (int call = 0; call < 200; ++call) EXPECT_OK(VALUE(pair.start(both)).wait());
+    const Work work = VALUE(pair.start(both));
+    if (rank == 1) EXPECT_OK(work.wait());
+    EXPECT_OK(world.group().barrier());
+    EXPECT_OK(work.wait());
+    EXPECT(VALUE(out.to_vector<uint8_t>()) == content(1 - rank, 0, 8));
+  });
+}
+
+}  // namespace
+}  // namespace meshcomm::test
