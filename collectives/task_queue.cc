@@ -1,6 +1,7 @@
 #include "meshcomm/collectives/task_queue.h"
 
 #include <algorithm>
+#include <cfenv>
 #include <utility>
 
 #include "meshcomm/core/work_state.h"
@@ -12,9 +13,17 @@ thread_local bool in_task = false;
 
 class TaskQueue::Job final : public WorkState {
  public:
-  Job(std::shared_ptr<TaskQueue> queue, Task task) : queue(std::move(queue)), task(std::move(task)) {}
+  Job(std::shared_ptr<TaskQueue> queue, Task task) : queue(std::move(queue)), task(std::move(task)) {
+    fegetmode(&mode);
+  }
 
-  bool done() override { return queue->fork_.in_child() || queue->finished_.load(std::memory_order_acquire) >= number; }
+  bool done() override {
+    if (queue->fork_.in_child() || queue->finished_.load(std::memory_order_acquire) >= number) return true;
+    const Lock lock(queue->mutex_);
+    queue->hurry();  // A caller that polls will not run it.
+    return false;
+  }
+
   absl::Status wait_on(Stream) override { return wait(); }
 
   absl::Status wait() override {
@@ -26,6 +35,7 @@ class TaskQueue::Job final : public WorkState {
 
   const std::shared_ptr<TaskQueue> queue;
   Task task;
+  femode_t mode;        // Or ranks whose reductions ran on different threads could get different bits.
   uint64_t number = 0;  // Counting from 1.
   absl::Status result;
 };
@@ -44,7 +54,7 @@ Work TaskQueue::push(Task task) {
     lock.unlock();
     for_server_.notify_one();
     lock.lock();
-    habit_.note_return_from_start(Clock::now());
+    habit_.note_return(Clock::now());
   }
   return Work(std::move(job));
 }
@@ -54,8 +64,8 @@ bool TaskQueue::make_due_by(Clock::time_point time) {
   return std::exchange(alarm_, std::min(alarm_, due_)) > due_;
 }
 
-void TaskQueue::hurry() {
-  if ((can_run_next() || is_stopping_) && make_due_by(Clock::time_point())) for_server_.notify_one();
+void TaskQueue::wake_server_by(Clock::time_point time) {
+  if ((can_run_next() || is_stopping_) && make_due_by(time)) for_server_.notify_one();
 }
 
 void TaskQueue::run_next(Lock& lock) noexcept {
@@ -64,7 +74,11 @@ void TaskQueue::run_next(Lock& lock) noexcept {
   is_running_ = true;
   lock.unlock();
   const bool was_in_task = std::exchange(in_task, true);
+  femode_t own_mode;
+  fegetmode(&own_mode);
+  fesetmode(&job->mode);
   job->result = job->task();
+  fesetmode(&own_mode);
   job->task = nullptr;
   in_task = was_in_task;
   lock.lock();
@@ -77,11 +91,12 @@ void TaskQueue::finish_through(uint64_t number) {
   Lock lock(mutex_);
   habit_.note_wait(Clock::now(), number == pushed_);
   while (finished_ < number) can_run_next() ? run_next(lock) : for_waiters_.wait(lock);
-  hurry();  // The waiter has no use for the later tasks yet, and may compute beside them.
+  if (number < pushed_) habit_.note_return(Clock::now());
+  wake_server_by(due_);  // It may have found this thread in a task, and gone to sleep.
 }
 
 void TaskQueue::drain() {
-  while (!idle()) finish_through(pushed_);
+  while (!idle() && !fork_.in_child()) finish_through(pushed_);
 }
 
 bool TaskQueue::drain_within(std::chrono::nanoseconds limit) {

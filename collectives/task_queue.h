@@ -27,7 +27,7 @@ class TaskQueue : public std::enable_shared_from_this<TaskQueue> {
   // Whether the caller is inside a task, of any queue.
   static bool is_in_task();
 
-  // What the task holds is freed before its Work ends.
+  // The task runs in the caller's floating-point mode, and what it holds is freed before its Work ends.
   Work push(Task task);
   // When true, all that the tasks wrote is visible to the caller.
   bool idle() const { return finished_.load(std::memory_order_acquire) == pushed_.load(std::memory_order_acquire); }
@@ -49,7 +49,8 @@ class TaskQueue : public std::enable_shared_from_this<TaskQueue> {
   void finish_through(uint64_t number);
   // Returns whether the server must be woken for that.
   bool make_due_by(Clock::time_point time);
-  void hurry();
+  void wake_server_by(Clock::time_point time);
+  void hurry() { wake_server_by(Clock::time_point()); }
 
   const std::shared_ptr<std::atomic<bool>> failure_seen_;
   const ForkCheck fork_;                             // A child has no server, and the tasks are its parent's.

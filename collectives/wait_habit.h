@@ -25,16 +25,18 @@ class WaitHabit {
     return prompt_waits_ < kFewestWaits ? Clock::duration::zero() : prompt_waits_ * kHandOver;
   }
 
-  // A start may lose its core to the thread that it wakes.
-  void note_return_from_start(Clock::time_point now) {
+  // From a start that may have lost its core to the thread that it woke, or from a wait for earlier work.
+  void note_return(Clock::time_point now) {
     if (unawaited_since_) unawaited_since_ = now;
   }
 
   void note_wait(Clock::time_point now, bool is_for_all) {
-    if (!unawaited_since_) return;
-    const bool is_prompt = is_for_all && !has_left_work_alone(now);
-    prompt_waits_ = is_prompt ? std::min<int>(prompt_waits_ + 1, kLongestKept / kHandOver) : 0;
-    unawaited_since_.reset();
+    if (has_left_work_alone(now)) {
+      prompt_waits_ = 0;
+    } else if (is_for_all && unawaited_since_) {
+      prompt_waits_ = std::min<int>(prompt_waits_ + 1, kLongestKept / kHandOver);
+    }
+    if (is_for_all) unawaited_since_.reset();
   }
 
  private:

@@ -74,7 +74,7 @@ struct Port {
   std::atomic<uint64_t> fingerprints[kRememberedCalls];
 
   Trail trail;
-  Trail short_calls_trail;  // Apart, since it must lie unread for several calls.
+  Trail short_calls_trail;  // Apart, since it should lie unread for several calls. Short sends use it too.
   Slot slots[kSlots];
   alignas(kApart) std::byte trays[kTrays][kSlotBytes];       // Each is divided among the peers. See Trays.
   alignas(kApart) std::byte send_slots[kSlots][kSlotBytes];  // Lent to one send at a time.
@@ -108,7 +108,7 @@ struct Lane {
   std::atomic<uint64_t> chunks_read;
   std::atomic<uint64_t> received;
 
-  // The sender's, last, so that a pair whose messages are all tiny or all long touches one page.
+  // The sender's, apart, so that a pair whose messages are all tiny or long touches none of their pages.
   alignas(kApart) std::byte enclosures[kEnvelopes][kEnclosedUpToBytes];
 };
 

@@ -1,4 +1,5 @@
 // Which thread runs started work, and that it runs in order and to its end whoever does.
+#include <cfenv>
 #include <future>
 #include <numeric>
 #include <random>
@@ -6,6 +7,7 @@
 #include "meshcomm/collectives/progress_thread.h"
 #include "tests/support/catch.h"
 #include "tests/support/checks.h"
+#include "tests/support/processes.h"
 
 namespace meshcomm::internal {
 namespace {
@@ -13,6 +15,26 @@ namespace {
 using std::chrono::milliseconds;
 
 absl::Status nothing() { return absl::OkStatus(); }
+
+void wait_at_once(ProgressThread& thread, int times) {
+  for (int time = 0; time < times; ++time) EXPECT_OK(thread.push(nothing).wait());
+}
+
+// Pushes a task that nobody waits for. The future has the time at which it ran.
+std::future<WaitHabit::Clock::time_point> leave_alone(ProgressThread& thread) {
+  std::packaged_task<WaitHabit::Clock::time_point()> task(WaitHabit::Clock::now);
+  auto ran = task.get_future();
+  thread.push([task = std::move(task)]() mutable {
+    task();
+    return absl::OkStatus();
+  });
+  return ran;
+}
+
+template <class Future>
+bool comes(const Future& future) {
+  return future.wait_for(std::chrono::seconds(60)) == std::future_status::ready;
+}
 
 TEST_CASE("a waiter runs the tasks up to its own that no server has begun") {
   const auto seen = std::make_shared<std::atomic<bool>>(false);
@@ -42,15 +64,67 @@ TEST_CASE("a waiter runs the tasks up to its own that no server has begun") {
 TEST_CASE("a task runs though nobody waits for it, however many were waited for at once") {
   ProgressThread thread;
   for (const int prompt_waits : {0, WaitHabit::kFewestWaits, 1000, 1}) {
-    for (int wait = 0; wait < prompt_waits; ++wait) EXPECT_OK(thread.push(nothing).wait());
-    std::packaged_task<void()> task([] {});
-    const std::future<void> ran = task.get_future();
-    thread.push([task = std::move(task)]() mutable {
-      task();
+    wait_at_once(thread, prompt_waits);
+    REQUIRE(comes(leave_alone(thread)));
+  }
+}
+
+TEST_CASE("a task runs after one that its waiter was in when the server looked") {
+  ProgressThread thread;
+  for (int round = 0; round < 5; ++round) {
+    wait_at_once(thread, 300);
+    const Work first = thread.push([] {
+      std::this_thread::sleep_for(10 * WaitHabit::kLongestKept);
       return absl::OkStatus();
     });
-    REQUIRE(ran.wait_for(std::chrono::seconds(60)) == std::future_status::ready);
+    const auto second = leave_alone(thread);
+    EXPECT_OK(first.wait());
+    REQUIRE(comes(second));
   }
+}
+
+TEST_CASE("the server holds back for a caller that waits at once") {
+  ProgressThread thread;
+  // A busy machine can break the habit, but not every time. It can only make a task later.
+  int held_in_a_row = 0;
+  for (int round = 0; round < 1000 && held_in_a_row < 10; ++round) {
+    wait_at_once(thread, 100);
+    const auto pushed = WaitHabit::Clock::now();
+    auto ran = leave_alone(thread);
+    REQUIRE(comes(ran));
+    held_in_a_row = ran.get() - pushed >= 30 * WaitHabit::kHandOver ? held_in_a_row + 1 : 0;
+  }
+  CHECK(held_in_a_row == 10);
+}
+
+TEST_CASE("a task runs in the floating-point mode of its push, and its waiter keeps its own") {
+  const auto queue = std::make_shared<TaskQueue>(nullptr);
+  int mode = 0;
+  std::fesetround(FE_UPWARD);
+  const Work work = queue->push([&] {
+    mode = std::fegetround();
+    return absl::OkStatus();
+  });
+  std::fesetround(FE_TONEAREST);
+  EXPECT_OK(work.wait());
+  CHECK(mode == FE_UPWARD);
+  CHECK(std::fegetround() == FE_TONEAREST);
+}
+
+TEST_CASE("a forked child runs none of its parent's tasks") {
+  const auto queue = std::make_shared<TaskQueue>(nullptr);
+  bool ran = false;
+  const Work work = queue->push([&] {
+    ran = true;
+    return absl::OkStatus();
+  });
+  test::require_all_ok(test::run_processes(1, [&](int) {
+    queue->drain();
+    EXPECT_ERROR(work.wait(), kFailedPrecondition, "forked child");
+    EXPECT(!ran);
+  }));
+  EXPECT_OK(work.wait());
+  CHECK(ran);
 }
 
 TEST_CASE("what a task holds is freed before its Work ends, and the Work outlives the thread") {

@@ -43,12 +43,14 @@ TEST_CASE("the habit ends when the caller first computes beside its work") {
   SECTION("and then starts more") { caller.compute(); }
   SECTION("having waited only for earlier work") {
     caller.wait(false);
+    caller.habit.note_return(caller.now);
+    caller.compute();
     caller.wait();
   }
   CHECK(caller.start() == 0);
 }
 
-TEST_CASE("the habit outlasts starts in a burst, a second wait and a start that lost its core") {
+TEST_CASE("the habit outlasts all that leaves no work alone") {
   Caller caller;
   caller.exchange(100);
   caller.start();
@@ -57,9 +59,14 @@ TEST_CASE("the habit outlasts starts in a burst, a second wait and a start that 
     caller.wait();
     caller.compute();
   }
+  SECTION("a long wait for earlier work") {
+    caller.wait(false);
+    caller.compute();
+    caller.habit.note_return(caller.now);
+  }
   SECTION("a lost core") {
     caller.compute();
-    caller.habit.note_return_from_start(caller.now);
+    caller.habit.note_return(caller.now);
   }
   caller.wait();
   CHECK(caller.start() == 1000);
