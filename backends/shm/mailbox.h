@@ -48,9 +48,9 @@ class Mailbox {
     // The next message is often as long. See Steps::prepare_to_write().
     if (!is_far && is_free(sent_)) take_lines_back(out_.enclosures[next], std::min(bytes, longest_enclosures_[next]));
   }
-  void post_offer(uint64_t fingerprint, const ShownBuffer& source) {
-    static_assert(sizeof(source) <= kBesideNumberBytes);
-    post(fingerprint, [&](std::byte* place) { std::memcpy(place, &source, sizeof(source)); });
+  void post_offer(uint64_t fingerprint, const SendOffer& offer) {
+    static_assert(sizeof(offer) <= kBesideNumberBytes);
+    post(fingerprint, [&](std::byte* place) { std::memcpy(place, &offer, sizeof(offer)); });
   }
 
   // The envelope of the oldest message that is not yet received, or null if it has not come.
@@ -77,10 +77,10 @@ class Mailbox {
     }
     mark_received();
   }
-  static ShownBuffer offer_in(const EnvelopeLine& mail) {
-    ShownBuffer source;
-    std::memcpy(&source, mail.beside_number, sizeof(source));
-    return source;
+  static SendOffer offer_in(const EnvelopeLine& mail) {
+    SendOffer offer;
+    std::memcpy(&offer, mail.beside_number, sizeof(offer));
+    return offer;
   }
   // The peer may then write over the envelope.
   void mark_received() { in_.received.store(++received_, std::memory_order_release); }

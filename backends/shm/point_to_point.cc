@@ -45,6 +45,7 @@ absl::Status PointToPoint::run(absl::Span<const FlatOp> batch) {
 
 absl::Status PointToPoint::advance_together(absl::Span<const FlatOp> batch) {
   messages_.clear();
+  long_sends_ = 0;
   int64_t total_bytes = 0;
   const auto side_of = [&](const FlatOp& op) -> Side& {
     Peer& peer = peers_[op.peer.value()];
@@ -55,6 +56,7 @@ absl::Status PointToPoint::advance_together(absl::Span<const FlatOp> batch) {
     const int index = static_cast<int>(messages_.size());
     messages_.push_back({&op, op.peer.value(), op.count * size_of(op.dtype)});
     total_bytes += messages_.back().bytes;
+    if (op.kind == OpKind::send && !Mailbox::encloses(messages_.back().bytes)) ++long_sends_;
     if (const int previous = std::exchange(side_of(op).last_in_batch, index); previous == kNone) {
       active_.push_back(index);
     } else {
@@ -93,6 +95,14 @@ bool PointToPoint::advance_all() {
   return advanced;
 }
 
+// Then the receiver copies all of a mapped buffer, and any other is piped at once.
+bool PointToPoint::can_go_unanswered(const Message& message, bool is_mapped) const {
+  if (message.bytes > kUnansweredUpToBytes) return false;
+  if (is_mapped) return endpoint_.is_crowded();  // With a core each, half by each is quicker.
+  // No other send may need the slots, and measuring the distance takes an answer.
+  return long_sends_ == 1 && !Distance::is_due(peers_[message.peer].sending.piped, message.bytes);
+}
+
 void PointToPoint::advance_send(Message& message) {
   const FlatOp& op = *message.op;
   auto& [mailbox, side, unused] = peers_[message.peer];
@@ -103,10 +113,13 @@ void PointToPoint::advance_send(Message& message) {
     if (Mailbox::encloses(message.bytes)) {
       mailbox.post_enclosed(op, message.bytes, mover_);
       message.phase = Phase::done;
-    } else {
-      mailbox.post_offer(op.fingerprint, {endpoint_.offset_of(op.in), op.in_spacing});
-      message.phase = Phase::awaiting_answer;
+      return;
     }
+    const int64_t source = endpoint_.offset_of(op.in);
+    const bool awaits_answer = !can_go_unanswered(message, source != kUnmapped);
+    mailbox.post_offer(op.fingerprint, {{source, op.in_spacing}, awaits_answer});
+    message.phase = awaits_answer ? Phase::awaiting_answer : source == kUnmapped ? Phase::piping : Phase::awaiting_peer;
+    if (message.phase == Phase::piping) ++side.piped;
   } else if (message.phase == Phase::awaiting_answer) {
     if (lane.answered.load(std::memory_order_acquire) != mailbox.sent()) return;
     const int64_t source = endpoint_.offset_of(op.in);
@@ -156,7 +169,16 @@ void PointToPoint::advance_recv(Message& message) {
       message.phase = Phase::done;
       return;
     }
-    const ShownBuffer source = Mailbox::offer_in(*mail);
+    const auto [source, awaits_answer] = Mailbox::offer_in(*mail);
+    if (!awaits_answer && source.offset == kUnmapped) {
+      ++side.piped;
+      message.phase = Phase::piping;
+      return;
+    }
+    if (!awaits_answer) {
+      pull(message, source, 0, message.bytes);
+      return finish_recv(message);
+    }
     const int64_t target = endpoint_.offset_of(op.out);
     message.phase = source.offset == kUnmapped && target == kUnmapped ? Phase::piping : Phase::awaiting_peer;
     if (message.phase == Phase::piping && Distance::is_due(side.piped++, message.bytes))
@@ -166,8 +188,7 @@ void PointToPoint::advance_recv(Message& message) {
     if (source.offset == kUnmapped) return;
     endpoint_.wake(message.peer);
     const auto [at, bytes] = part_to_copy(endpoint_.rank(), message.peer, target, source.offset, message.bytes);
-    mover_.relay({op.out, op.out_spacing, at}, {endpoint_.address(message.peer, source.offset), source.spacing, at},
-                 bytes, streaming_);
+    pull(message, source, at, bytes);
   } else {
     if (lane.chunks_written.load(std::memory_order_acquire) == side.chunks) return;
     if (message.phase == Phase::piping) {
@@ -179,11 +200,19 @@ void PointToPoint::advance_recv(Message& message) {
       message.moved = message.bytes;
     }
     lane.chunks_read.store(++side.chunks, std::memory_order_release);
-    if (message.moved < message.bytes) return;
-    failure_ = endpoint_.check_still_valid(message.peer);
-    message.phase = Phase::done;
-    mailbox.mark_received();
+    if (message.moved == message.bytes) finish_recv(message);
   }
+}
+
+void PointToPoint::pull(const Message& message, const ShownBuffer& source, int64_t at, int64_t bytes) {
+  mover_.relay({message.op->out, message.op->out_spacing, at},
+               {endpoint_.address(message.peer, source.offset), source.spacing, at}, bytes, streaming_);
+}
+
+void PointToPoint::finish_recv(Message& message) {
+  failure_ = endpoint_.check_still_valid(message.peer);
+  message.phase = Phase::done;
+  peers_[message.peer].mailbox.mark_received();
 }
 
 }  // namespace meshcomm::internal::shm

@@ -14,6 +14,7 @@ namespace meshcomm::internal::shm {
 //  - if either is, the bytes are copied once, by the side that can reach both, or half by each;
 //  - otherwise they go in chunks through the sender's send slots. Only a message that has been answered gets the
 //    slots, so a receiver that is late never holds up one that is ready.
+// A message that is not much longer may go without the answer: see can_go_unanswered().
 // The receiver marks the message received, and only then does a long send end. Either buffer may have gaps, which
 // whoever copies steps over.
 class PointToPoint {
@@ -78,9 +79,12 @@ class PointToPoint {
 
   absl::Status advance_together(absl::Span<const FlatOp> batch);
   bool advance_all();
+  bool can_go_unanswered(const Message& message, bool is_mapped) const;
   // Each takes the message one phase or one chunk further, if that needs no wait.
   void advance_send(Message& message);
   void advance_recv(Message& message);
+  void pull(const Message& message, const ShownBuffer& source, int64_t at, int64_t bytes);
+  void finish_recv(Message& message);
 
   Endpoint& endpoint_;
   Mover& mover_;
@@ -88,6 +92,7 @@ class PointToPoint {
   std::vector<Message> messages_;
   std::vector<int> active_;  // The first unfinished message of each lane.
   const Message* slot_holder_ = nullptr;
+  int long_sends_ = 0;      // In the batch.
   bool streaming_ = false;  // The batch as a whole outgrows the cache, however small its messages.
   absl::Status failure_;
 };

@@ -86,11 +86,16 @@ struct ShownBuffer {
   Spacing spacing;
 };
 
+struct SendOffer {
+  ShownBuffer source;
+  bool awaits_answer;
+};
+
 struct alignas(kApart) EnvelopeLine {
   std::atomic<uint64_t> number;  // Counting from 1, stored last.
   uint64_t fingerprint;
   uint64_t received;                            // By the sender, on the opposite lane.
-  std::byte beside_number[kBesideNumberBytes];  // A message that fits, or the ShownBuffer of one that is not enclosed.
+  std::byte beside_number[kBesideNumberBytes];  // A message that fits, or the SendOffer of one that is not enclosed.
 };
 
 struct Envelope {

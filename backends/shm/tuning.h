@@ -29,6 +29,9 @@ inline constexpr int64_t kFetchedTwiceBelowBytes = 48 << 10;
 inline constexpr int64_t kOnePhaseUpToBytes = 32 << 10;
 static_assert(kOnePhaseUpToBytes < kStrandsFromBytes, "A member that goes in strands may keep the other of two NaNs");
 
+// Up to here, waiting for the answer to a send's offer can take longer than the copy that it may save.
+inline constexpr int64_t kUnansweredUpToBytes = 256 << 10;
+
 inline constexpr int64_t kSmallestChunkBytes = 8 << 10;
 inline constexpr int kUsualChunks = 4;
 

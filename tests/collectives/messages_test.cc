@@ -5,6 +5,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "meshcomm/backends/shm/distance.h"
 #include "meshcomm/core/memory_traits.h"
+#include "tests/collectives/op_model.h"
 #include "tests/support/catch.h"
 #include "tests/support/ranks.h"
 
@@ -97,6 +98,48 @@ TEST_CASE("a value goes back and forth, as one rank or the other falls behind", 
         wrong += count - std::count(values, values + count, call);
       }
       EXPECT_EQ(wrong, 0);
+    }
+  });
+}
+
+TEST_CASE("a ring of messages is right with an answer and without, in any memory and layout", "[cpu][one host]") {
+  on_ranks(GENERATE(2, 5), [](const World& world) {
+    uint64_t seed = 0;
+    for (const int64_t bytes :
+         {2 * shm::kEnclosedUpToBytes, shm::kUnansweredUpToBytes, 2 * shm::kUnansweredUpToBytes}) {
+      for (const Memory memory : {Memory::plain, Memory::world, Memory::mixed}) {
+        for (const Strides strides : {Strides::row_major, Strides::narrowed, Strides::mixed}) {
+          check_trial(world, world.group(),
+                      {.kind = OpKind::send,
+                       .rows = bytes / 2048,
+                       .columns = 512,
+                       .memory = memory,
+                       .strides = strides,
+                       .seed = ++seed});
+        }
+      }
+    }
+  });
+}
+
+TEST_CASE("a late receiver does not hold up a batch's send to a ready one", "[cpu][one host]") {
+  on_ranks(3, [](const World& world) {
+    const ProcessGroup group = world.group();
+    const int rank = world.rank().value();
+    const int64_t bytes = 3 * shm::kEnclosedUpToBytes;
+    const Tensor out = holding(world, Bytes(bytes)), token = holding(world, Bytes(1));
+    for (int round = 0; round < 6; ++round) {
+      if (rank == 0) {
+        const auto to = [&](int peer) {
+          return op::Send{holding(world, content(peer, round, bytes)), GroupRank(peer)};
+        };
+        EXPECT_OK(VALUE(group.start({to(1), to(2)})).wait());
+        continue;
+      }
+      if (rank == 1) EXPECT_OK(group.recv(token, GroupRank(2)));
+      EXPECT_OK(group.recv(out, GroupRank(0)));
+      if (rank == 2) EXPECT_OK(group.send(token, GroupRank(1)));
+      EXPECT(VALUE(out.to_vector<uint8_t>()) == content(rank, round, bytes));
     }
   });
 }

@@ -202,6 +202,32 @@ TEST_CASE("a sender streams its longer enclosed messages once it finds the recei
   CHECK(costs[0].bytes_streamed == (far && bytes >= kStreamedFarFromBytes ? (kCalls - kNearCalls) * bytes : 0));
 }
 
+// What a receiver reads of a message to its arena, which follows some between plain buffers.
+int64_t receivers_bytes(int64_t bytes, bool source_is_mapped, bool crowded, int plain_messages) {
+  const auto costs = costs_of_calls(2, bytes, crowded, [&](int rank, std::byte* arena, auto run) {
+    std::vector<std::byte> plain(bytes);
+    for (int message = 0; message <= plain_messages; ++message) {
+      const bool is_mapped = message == plain_messages && (rank == 1 || source_is_mapped);
+      std::byte* const buffer = is_mapped ? arena : plain.data();
+      run(rank == 0 ? FlatOp{.kind = OpKind::send, .peer = GroupRank(1), .in = buffer, .count = bytes}
+                    : FlatOp{.kind = OpKind::recv, .peer = GroupRank(0), .out = buffer, .count = bytes});
+    }
+  });
+  return costs[1].bytes_read - plain_messages * bytes;
+}
+
+TEST_CASE("a message of middling length goes without an answer, and then its receiver copies all of it") {
+  constexpr int64_t kMiddling = kUnansweredUpToBytes, kLong = kMiddling + 2 * kLine;
+  CHECK(receivers_bytes(kMiddling, true, true, 0) == kMiddling);
+  CHECK(receivers_bytes(kMiddling, true, false, 0) == kMiddling / 2);
+  CHECK(receivers_bytes(kLong, true, true, 0) == kLong / 2);
+  // From plain memory, only in a series that has been piped. Otherwise the sender copies to the mapped target.
+  CHECK(receivers_bytes(kMiddling, false, false, 0) == 0);
+  CHECK(receivers_bytes(kMiddling, false, false, 2) == kMiddling);
+  CHECK(receivers_bytes(kMiddling, false, false, 32) == 0);
+  CHECK(receivers_bytes(kLong, false, false, 2) == 0);
+}
+
 TEST_CASE("a pair streams once a call outgrows the cache, but for an all_gather's own piece up to twice that") {
   constexpr int64_t kPiece = 1 << 20;
   const bool gains = GENERATE(false, true);
