@@ -19,8 +19,11 @@ class TaskQueue::Job final : public WorkState {
 
   bool done() override {
     if (queue->fork_.in_child() || queue->finished_.load(std::memory_order_acquire) >= number) return true;
-    const Lock lock(queue->mutex_);
-    queue->hurry();  // A caller that polls will not run it.
+    // A caller that polls will not run it. Only once, or it would keep the lock from the server.
+    if (!was_polled.exchange(true, std::memory_order_relaxed)) {
+      const Lock lock(queue->mutex_);
+      queue->hurry();
+    }
     return false;
   }
 
@@ -38,6 +41,7 @@ class TaskQueue::Job final : public WorkState {
   femode_t mode;        // Or ranks whose reductions ran on different threads could get different bits.
   uint64_t number = 0;  // Counting from 1.
   absl::Status result;
+  std::atomic<bool> was_polled = false;
 };
 
 bool TaskQueue::is_in_task() { return in_task; }

@@ -99,7 +99,7 @@ bool PointToPoint::advance_all() {
 bool PointToPoint::can_go_unanswered(const Message& message, bool is_mapped) const {
   if (message.bytes > kUnansweredUpToBytes) return false;
   if (is_mapped) return endpoint_.is_crowded();  // With a core each, half by each is quicker.
-  // No other send may need the slots, and measuring the distance takes an answer.
+  // Another long send might need the slots, and measuring the distance takes an answer.
   return long_sends_ == 1 && !Distance::is_due(peers_[message.peer].sending.piped, message.bytes);
 }
 

@@ -12,9 +12,9 @@ namespace meshcomm::internal::shm {
 // A sender posts an envelope in the pair's Mailbox. A short message is enclosed, and that is all. For a longer one the
 // receiver checks the fingerprint and answers, and each side then knows whether the other's buffer is mapped:
 //  - if either is, the bytes are copied once, by the side that can reach both, or half by each;
-//  - otherwise they go in chunks through the sender's send slots. Only a message that has been answered gets the
-//    slots, so a receiver that is late never holds up one that is ready.
-// A message that is not much longer may go without the answer: see can_go_unanswered().
+//  - otherwise they go in chunks through the sender's send slots. A message gets the slots once it is answered, or
+//    if it is the batch's only long send, so a receiver that is late never holds up one that is ready.
+// The envelope says whether the sender wants the answer: see can_go_unanswered().
 // The receiver marks the message received, and only then does a long send end. Either buffer may have gaps, which
 // whoever copies steps over.
 class PointToPoint {

@@ -82,7 +82,10 @@ double time_round(const meshcomm::World& world, const Contender& contender, int 
   };
   // Caches take several calls to favour these buffers, which would tell against whoever first uses them in a round.
   microseconds_each(std::max(iterations, 4 * size), step);
-  return microseconds_each(iterations, step) - microseconds_each(iterations, rewrite);
+  const auto rewrite_alone = [&](int iteration) {
+    if (!contender.only_root_writes || rank == 0) rewrite(iteration);  // All at once could outnumber the cores.
+  };
+  return microseconds_each(iterations, step) - microseconds_each(iterations, rewrite_alone);
 }
 
 double time_floor(const meshcomm::World& world, bench::Floor& floor, const Operation& operation,

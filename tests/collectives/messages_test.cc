@@ -4,8 +4,10 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "meshcomm/backends/shm/distance.h"
+#include "meshcomm/backends/shm/shm_communicator.h"
 #include "meshcomm/core/memory_traits.h"
 #include "tests/collectives/op_model.h"
+#include "tests/collectives/plain_monitor.h"
 #include "tests/support/catch.h"
 #include "tests/support/ranks.h"
 
@@ -142,6 +144,26 @@ TEST_CASE("a late receiver does not hold up a batch's send to a ready one", "[cp
       EXPECT(VALUE(out.to_vector<uint8_t>()) == content(rank, round, bytes));
     }
   });
+}
+
+TEST_CASE("a recv fails if its sender gave up and may have reused the buffer", "[cpu][one host]") {
+  constexpr int64_t kBytes = 64 << 10;
+  const auto map = [](absl::StatusOr<internal::FileDescriptor> file) {
+    return VALUE(shm::SharedMemory::map(VALUE(std::move(file))));
+  };
+  const auto segment = map(shm::create_segment(2));
+  const std::vector arenas = {map(shm::SharedMemory::create("test", kBytes)),
+                              map(shm::SharedMemory::create("test", kBytes))};
+  internal::PlainMonitor monitor;
+  const bool crowded = GENERATE(false, true);
+  const auto member = [&](int rank) {
+    return shm::make_communicator(
+        {GroupRank(rank), segment, std::make_shared<shm::Arena>(arenas[rank]), arenas, crowded}, monitor);
+  };
+  const internal::FlatOp send{.kind = OpKind::send, .peer = GroupRank(1), .in = arenas[0]->data(), .count = kBytes};
+  const internal::FlatOp recv{.kind = OpKind::recv, .peer = GroupRank(0), .out = arenas[1]->data(), .count = kBytes};
+  CHECK(absl::IsDeadlineExceeded(member(0)->run({&send, 1}, {absl::Milliseconds(5)})));
+  CHECK(absl::IsUnavailable(member(1)->run({&recv, 1}, {absl::Seconds(60)})));
 }
 
 TEST_CASE("four sends of 8 KiB to each peer return before any recv is made", "[cpu]") {

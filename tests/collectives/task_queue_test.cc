@@ -98,17 +98,27 @@ TEST_CASE("the server holds back for a caller that waits at once") {
 }
 
 TEST_CASE("a task runs in the floating-point mode of its push, and its waiter keeps its own") {
+  // Arithmetic shows the register that also holds the flushing of subnormals, which has no portable switch.
+  const auto rounds_up = [] {
+    const volatile float one = 1, tiny = 1e-20F;
+    const volatile float sum = one + tiny;
+    return sum > one;
+  };
   const auto queue = std::make_shared<TaskQueue>(nullptr);
-  int mode = 0;
+  bool rounded_up = false;
   std::fesetround(FE_UPWARD);
   const Work work = queue->push([&] {
-    mode = std::fegetround();
+    rounded_up = rounds_up();
     return absl::OkStatus();
   });
   std::fesetround(FE_TONEAREST);
+  if (GENERATE(false, true)) {
+    queue->stop();
+    std::thread([&] { queue->serve(); }).join();
+  }
   EXPECT_OK(work.wait());
-  CHECK(mode == FE_UPWARD);
-  CHECK(std::fegetround() == FE_TONEAREST);
+  CHECK(rounded_up);
+  CHECK(!rounds_up());
 }
 
 TEST_CASE("a forked child runs none of its parent's tasks") {
