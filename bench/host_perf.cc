@@ -238,6 +238,8 @@ absl::Status time_overlap(const World& world, std::string& report) {
     const auto behind = [&](int64_t steps) {
       MESHCOMM_ASSIGN_OR_RETURN(const Work work, group.start(broadcast));
       MESHCOMM_RETURN_IF_ERROR(compute(steps));
+      // Or the wait would run the transfer on the core that is for computing, and so give it one more.
+      while (steps == 0 && world.rank() == GlobalRank(0) && !work.done()) sched_yield();
       return work.wait();
     };
     MESHCOMM_RETURN_IF_ERROR(behind(0));  // The progress thread keeps the cores that it starts with.
