@@ -8,12 +8,12 @@ meshcomm_sources(
     op_checks.cc
     post_office.cc
     process_group.cc
-      refusal_ledger.cc
+    refusal_ledger.cc
     roster.cc
     set_up.cc
     side_work.cc
     task_queue.cc
-  trace_file.cc
+    trace_file.cc
     trace_writer.cc
     wait_graph.cc
     wait_watch.cc

@@ -35,7 +35,7 @@ absl::Status HostWork::wait() {
   if (fork_.in_child()) return forked_waiter_error();
   std::unique_lock lock(mutex_);
   finished_.wait(lock, [this] { return result_.has_value(); });
-  if (failure_seen_ && !result_->ok()) *failure_seen_ = true;
+  if (!result_->ok()) *failure_seen_ = true;
   return *result_;
 }
 

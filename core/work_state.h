@@ -23,8 +23,8 @@ absl::Status forked_waiter_error();
 // Work that a host thread does, under a deadline of its own, and then finishes.
 class HostWork final : public WorkState {
  public:
-  // `failure_seen`, if given, is set when a wait returns an error.
-  explicit HostWork(std::shared_ptr<std::atomic<bool>> failure_seen = {}) : failure_seen_(std::move(failure_seen)) {}
+  // `failure_seen` is set when a wait returns an error.
+  explicit HostWork(std::shared_ptr<std::atomic<bool>> failure_seen) : failure_seen_(std::move(failure_seen)) {}
 
   void finish(absl::Status result);
 

@@ -22,7 +22,7 @@ class Distance {
   // Measuring costs up to a microsecond, so in a run of messages that take only a few, most skip it.
   static constexpr bool is_cheap_beside(int64_t bytes) { return bytes >= 4 * kSlotBytes; }
   static constexpr bool is_due(uint64_t message, int64_t bytes) { return message % 32 < 2 || is_cheap_beside(bytes); }
-  static constexpr int kCallsForEachSample = 64;  // In passing.
+  static constexpr int kCallsForEachSample = 64;  // Of short calls.
   static constexpr int kHops = 6;                 // That are timed.
 
   void lay_trail(Trail& own);
@@ -30,40 +30,40 @@ class Distance {
   static double nanoseconds_a_hop(const Trail& theirs);
   void measure(const Trail& theirs);
 
-  // The same two, for a series of short calls in which the members need not meet. In every call of it the reader makes
-  // the first and the writer the second.
-  void lay_in_passing(Trail& own) {
-    if (calls_read_++ % kCallsForEachSample == 0) lay_trail(own);
-  }
-  bool is_far_in_passing(const Trail& theirs) {
-    // The slots and envelopes keep a writer from running so far ahead that the reader has not laid its trail.
-    constexpr uint64_t kCallsUntilLaid = std::max(kSlots, kEnvelopes) + 1;
-    if (calls_written_++ % kCallsForEachSample == kCallsUntilLaid) measure(theirs);
-    return far_;
-  }
-
   bool is_far() const { return far_; }
 
  private:
-  uint64_t random_ = 0, calls_read_ = 0, calls_written_ = 0;
+  uint64_t random_ = 0;
   bool far_ = false, last_was_far_ = false;
 };
 
-// The Distance to one peer over a group's short collectives. Every member notes each of those, whatever its part.
+// The Distance to one peer over a series of short calls, in which the two need not meet. For each call of the series,
+// the reader notes that it read and the writer that it writes.
 class ShortCallDistance {
  public:
   ShortCallDistance(Port& own, const Port& peer) : own_(own.short_calls_trail), theirs_(peer.short_calls_trail) {}
 
-  // Returns whether the call's pieces should go through memory.
+  void note_read(int64_t bytes) {
+    if (bytes >= kStreamedFarFromBytes && calls_read_++ % Distance::kCallsForEachSample == 0) distance_.lay_trail(own_);
+  }
+  // Returns whether the bytes should go through memory.
+  bool note_write(int64_t bytes) {
+    // The slots and envelopes keep a writer from running so far ahead that the reader has not laid its trail.
+    constexpr uint64_t kCallsUntilLaid = std::max(kSlots, kEnvelopes) + 1;
+    if (bytes < kStreamedFarFromBytes) return false;
+    if (calls_written_++ % Distance::kCallsForEachSample == kCallsUntilLaid) distance_.measure(theirs_);
+    return distance_.is_far();
+  }
+  // In a collective every member notes both, whatever its part.
   bool note_call(int64_t piece_bytes) {
-    if (piece_bytes < kStreamedFarFromBytes) return false;
-    distance_.lay_in_passing(own_);
-    return distance_.is_far_in_passing(theirs_);
+    note_read(piece_bytes);
+    return note_write(piece_bytes);
   }
 
  private:
   Trail& own_;
   const Trail& theirs_;
+  uint64_t calls_read_ = 0, calls_written_ = 0;
   Distance distance_;  // Apart from that of long calls, since a trail that is followed late may have left its cache.
 };
 

@@ -17,8 +17,7 @@ class Mailbox {
   Mailbox(const Endpoint& endpoint, int peer)
       : out_(endpoint.lane(endpoint.rank(), peer)),
         in_(endpoint.lane(peer, endpoint.rank())),
-        own_trail_(endpoint.own_port().short_calls_trail),
-        their_trail_(endpoint.port(peer).short_calls_trail),
+        distance_(endpoint.own_port(), endpoint.port(peer)),
         uses_spares_(gains_from_spare_lines(endpoint)) {}
 
   static bool encloses(int64_t bytes) { return bytes <= kEnclosedUpToBytes; }
@@ -41,7 +40,7 @@ class Mailbox {
       return mover.with_few(op.in, bytes, [&](auto write) { post(op.fingerprint, write); });
     }
     const uint64_t place = sent_ % kEnvelopes, next = (sent_ + 1) % kEnvelopes;
-    const bool is_far = bytes >= kStreamedFarFromBytes && distance_.is_far_in_passing(their_trail_);
+    const bool is_far = distance_.note_write(bytes);
     mover.relay({out_.enclosures[place]}, {op.in, op.in_spacing}, bytes, is_far);
     longest_enclosures_[place] = std::max(longest_enclosures_[place], bytes);
     post(op.fingerprint, [](std::byte*) {});
@@ -73,7 +72,7 @@ class Mailbox {
       mover.copy_few(op.out, mail.beside_number, bytes);
     } else {
       mover.relay({op.out, op.out_spacing}, {in_.enclosures[received_ % kEnvelopes]}, bytes, false);
-      if (bytes >= kStreamedFarFromBytes) distance_.lay_in_passing(own_trail_);
+      distance_.note_read(bytes);
     }
     mark_received();
   }
@@ -106,13 +105,11 @@ class Mailbox {
 
   Lane& out_;
   Lane& in_;
-  Trail& own_trail_;
-  const Trail& their_trail_;
+  ShortCallDistance distance_;
   const bool uses_spares_;
   uint64_t sent_ = 0, received_ = 0;
   uint64_t delivered_ = 0;  // The peer has received at least this many.
   std::array<int64_t, kEnvelopes> longest_enclosures_ = {};
-  Distance distance_;
 };
 
 }  // namespace meshcomm::internal::shm
