@@ -18,14 +18,29 @@
 HWY_BEFORE_NAMESPACE();
 namespace meshcomm::internal::HWY_NAMESPACE {
 
-// Leaves the rounded high half of each sum in its low half. Read as an integer and added to a float whose last place
-// is worth 2^16, the bits are rounded by the adder. The conversion first rounds off up to 7 bits. That is harmless only
-// because a sum of two bfloat16, or half of one, is on a tie or at least 2^7 of float32's last places from it.
+// Leaves the rounded high half of each sum in its low half. Read as an integer, divided by 2^16 and added to a float
+// whose last place is worth 1, the bits are rounded by the multiply-add unit, which on Zen has nothing else to do. The
+// conversion first rounds off up to 7 bits. That is harmless only because a sum of two bfloat16, or half of one, is on
+// a tie or at least 2^7 of float32's last places from it.
 template <class D>
 HWY_INLINE auto round_sum_of_two(D d, hn::Vec<D> sum, bool averages) {
   if (averages) sum = hn::Mul(sum, hn::Set(d, 0.5F));
   const auto bits = hn::ConvertTo(d, hn::BitCast(hn::RebindToSigned<D>(), sum));
-  return hn::BitCast(hn::RebindToUnsigned<D>(), hn::Add(bits, hn::Set(d, 0x1.8p39F)));
+  return hn::BitCast(hn::RebindToUnsigned<D>(), hn::MulAdd(bits, hn::Set(d, 0x1p-16F), hn::Set(d, 0x1.8p23F)));
+}
+
+// The low halves of the two, lane by lane.
+template <class D>
+HWY_INLINE auto join_low_halves([[maybe_unused]] D du, hn::Vec<D> low, hn::Vec<D> high) {
+#if HWY_TARGET == HWY_SCALAR
+  return hn::Or(hn::ShiftLeft<16>(high), hn::And(low, hn::Set(du, 0xffff)));
+#elif HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  const __m512i from_low_half = _mm512_set4_epi32(0x0d0c0000, 0x09080000, 0x05040000, 0x01000000);
+  return hn::Vec<D>{_mm512_mask_shuffle_epi8(low.raw, 0xcccc'cccc'cccc'cccc, high.raw, from_low_half)};
+#else
+  const hn::Repartition<uint16_t, D> d16;
+  return hn::BitCast(du, hn::OddEven(hn::BitCast(d16, hn::ShiftLeft<16>(high)), hn::BitCast(d16, low)));
+#endif
 }
 
 // Sums one vector's bytes. With kLooksBack it also reads the element before them, and uses nothing of it: x86 can mask
@@ -39,20 +54,15 @@ HWY_INLINE auto sum_bfloat16_vector(D d, const std::byte* first, const std::byte
   const auto even = [&](const std::byte* from) HWY_ATTR {
     return kLooksBack ? odd(from - BFloat16::kBytes) : hn::BitCast(d, hn::ShiftLeft<16>(load_as<uint32_t>(d, from)));
   };
-  const auto low = round_sum_of_two(d, hn::Add(even(first), even(second)), averages);
-  const auto high = hn::ShiftLeft<16>(round_sum_of_two(d, hn::Add(odd(first), odd(second)), averages));
-#if HWY_TARGET == HWY_SCALAR
-  return hn::Or(high, hn::And(low, hn::Set(du, 0xffff)));
-#else
-  const hn::Repartition<uint16_t, D> d16;
-  return hn::BitCast(du, hn::OddEven(hn::BitCast(d16, high), hn::BitCast(d16, low)));
-#endif
+  return join_low_halves(du, round_sum_of_two(d, hn::Add(even(first), even(second)), averages),
+                         round_sum_of_two(d, hn::Add(odd(first), odd(second)), averages));
 }
 
 // Sums four vectors at a time from the start for as long as they fit, and returns the element where it stopped. A turn
 // stores last and looks no further back than its own start, where a load would wait for the last turn's store.
 template <class D, class Job>
 HWY_INLINE int64_t sum_two_bfloat16(D d, const Job job) {
+  constexpr bool kLooksBack = HWY_MAX_BYTES < kLine;  // Or every such load would straddle two lines.
   const auto vector = static_cast<int64_t>(hn::Lanes(d) * sizeof(float));
   const int64_t turn = 4 * vector / BFloat16::kBytes;
   const int64_t end = job.count - job.count % turn;
@@ -62,9 +72,9 @@ HWY_INLINE int64_t sum_two_bfloat16(D d, const Job job) {
     const std::byte* const first = job.inputs[0] + offset;
     const std::byte* const second = job.inputs[1] + offset;
     const auto a = sum_bfloat16_vector<false>(d, first, second, job.averages);
-    const auto b = sum_bfloat16_vector<true>(d, first + vector, second + vector, job.averages);
-    const auto c = sum_bfloat16_vector<true>(d, first + 2 * vector, second + 2 * vector, job.averages);
-    const auto e = sum_bfloat16_vector<true>(d, first + 3 * vector, second + 3 * vector, job.averages);
+    const auto b = sum_bfloat16_vector<kLooksBack>(d, first + vector, second + vector, job.averages);
+    const auto c = sum_bfloat16_vector<kLooksBack>(d, first + 2 * vector, second + 2 * vector, job.averages);
+    const auto e = sum_bfloat16_vector<kLooksBack>(d, first + 3 * vector, second + 3 * vector, job.averages);
     for (std::byte* const output : job.outputs) {
       store_at(d, a, output + offset);
       store_at(d, b, output + offset + vector);

@@ -27,7 +27,7 @@ HWY_BEFORE_NAMESPACE();
 namespace meshcomm::internal::HWY_NAMESPACE {
 namespace {
 
-template <ReduceOp kOp, class V>
+template <class Format, ReduceOp kOp, class V>
 HWY_INLINE V combine(V a, V b) {
   if constexpr (kOp == ReduceOp::product) {
     return hn::Mul(a, b);
@@ -36,7 +36,7 @@ HWY_INLINE V combine(V a, V b) {
   } else if constexpr (kOp == ReduceOp::max) {
     return hn::IfThenElse(hn::Or(hn::Gt(b, a), hn::IsNaN(b)), b, a);
   } else {
-    return hn::Add(a, b);
+    return add(Format(), a, b);
   }
 }
 
@@ -64,7 +64,7 @@ HWY_INLINE int64_t reduce_vectors(D d, const Job job, int64_t at) {
     const int64_t offset = at * Format::kBytes;
     auto total = Format::load(d, job.inputs[0] + offset);
     for (size_t input = 1; input < job.inputs.size(); ++input) {
-      total = combine<kOp>(total, Format::load(d, job.inputs[input] + offset));
+      total = combine<Format, kOp>(total, Format::load(d, job.inputs[input] + offset));
     }
     if (job.averages) total = divide(d, total, job.inputs.size());
     const auto stored = narrow_result(Format(), d, total);
@@ -88,11 +88,11 @@ HWY_INLINE int64_t reduce_pairs(D d, const Job job) {
     for (size_t input = 1; input < job.inputs.size(); ++input) {
       hn::Vec<D> first, second;
       load_pair(Format(), d, job.inputs[input] + offset, first, second);
-      a = combine<kOp>(a, first);
-      b = combine<kOp>(b, second);
+      a = combine<Format, kOp>(a, first);
+      b = combine<Format, kOp>(b, second);
       load_pair(Format(), d, job.inputs[input] + offset + gap, first, second);
-      c = combine<kOp>(c, first);
-      e = combine<kOp>(e, second);
+      c = combine<Format, kOp>(c, first);
+      e = combine<Format, kOp>(e, second);
     }
     if (job.averages) {
       a = divide(d, a, job.inputs.size());
@@ -122,7 +122,7 @@ HWY_INLINE void reduce_buffers(Inputs inputs, Outputs outputs, int64_t count, bo
   if constexpr (Format::kBytes <= 2 && (kOp == ReduceOp::min || kOp == ReduceOp::max)) {
     pick_extremes<Format, kOp>(job);
   } else {
-    const hn::ScalableTag<typename Format::Wide> d;
+    const auto d = reduction_tag(Format());
     const int64_t in_turns = reduce_turns<Format, kOp>(d, job);
     if (in_turns == count) return;
     const int64_t done = reduce_vectors<Format, kOp>(d, job, in_turns);
