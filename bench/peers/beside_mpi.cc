@@ -1,10 +1,11 @@
 // Times meshcomm and MPI in the same processes, turn about, so that both see the same cores in the same state.
 //
-//   mpirun -n N beside_mpi ROUNDS OPERATION,... BYTES,...
+//   mpirun -n N beside_mpi ROUNDS OPERATION,... BYTES,... [reading]
 //
 // For each cell rank 0 prints the operation, the bytes in the larger buffer, and the median microseconds a call of
 // MPI, of meshcomm on the same plain buffers, and of meshcomm on tensors from World::empty. At 2 ranks the
-// floors on those two kinds of memory follow, for an operation that has them.
+// floors on those two kinds of memory follow, for an operation that has them. With `reading`, each rank reads its
+// output after every call, and there are no floors.
 #include <meshcomm/meshcomm.h>
 #include <mpi.h>
 
@@ -52,6 +53,7 @@ struct Contender {
   Tensor in, out;
   std::function<void(int root)> call;
   bool only_root_writes = false;
+  bool reads_output = false;
 };
 
 // Of the slowest rank.
@@ -65,8 +67,14 @@ double microseconds_each(int iterations, Step step) {
   return each;
 }
 
+void read_each_line(const Tensor& tensor) {
+  const auto* const bytes = static_cast<const volatile char*>(tensor.data());
+  const int64_t length = tensor.nbytes();
+  for (int64_t at = 0; at < length; at += meshcomm::internal::kLine) bytes[at];
+}
+
 // The root rotates, or it would run ahead. An input that fits a cache is written anew before each call, as a real one
-// would be, and the time that this takes with no call in between is subtracted.
+// would be, and the time that this takes with no call in between is subtracted. So is that of any reading.
 double time_round(const meshcomm::World& world, const Contender& contender, int iterations) {
   void* const input = contender.in.data();
   const int64_t rewritten = contender.in.nbytes() <= kStaysInCacheBytes ? contender.in.nbytes() : 0;
@@ -79,13 +87,15 @@ double time_round(const meshcomm::World& world, const Contender& contender, int 
   const auto step = [&](int iteration) {
     if (!contender.only_root_writes || iteration % size == rank) rewrite(iteration);
     contender.call(iteration % size);
+    if (contender.reads_output) read_each_line(contender.out);
   };
   // Caches take several calls to favour these buffers, which would tell against whoever first uses them in a round.
   microseconds_each(std::max(iterations, 4 * size), step);
-  const auto rewrite_alone = [&](int iteration) {
+  const auto step_without_call = [&](int iteration) {
     if (!contender.only_root_writes || rank == 0) rewrite(iteration);  // All at once could outnumber the cores.
+    if (contender.reads_output) read_each_line(contender.out);
   };
-  return microseconds_each(iterations, step) - microseconds_each(iterations, rewrite_alone);
+  return microseconds_each(iterations, step) - microseconds_each(iterations, step_without_call);
 }
 
 double time_floor(const meshcomm::World& world, bench::Floor& floor, const Operation& operation,
@@ -108,8 +118,8 @@ std::vector<float> result_of(const meshcomm::World& world, const Contender& cont
   return value_of(contender.out.to_vector<float>());
 }
 
-void time_cell(const meshcomm::World& world, bench::Floor& floor, const Operation& operation, int64_t bytes,
-               int rounds) {
+void time_cell(const meshcomm::World& world, bench::Floor& floor, const Operation& operation, int64_t bytes, int rounds,
+               bool reads_output) {
   const int piece = static_cast<int>(std::max<int64_t>(bytes / 4 / world.size(), 1));
   const int whole = piece * world.size();
   const meshcomm::ProcessGroup group = world.group();
@@ -128,10 +138,10 @@ void time_cell(const meshcomm::World& world, bench::Floor& floor, const Operatio
       call.root = root;
       operation.by_mpi(call);
     };
-    if (!shared) contenders.push_back({in, out, by_mpi, operation.only_root_has_input});
+    if (!shared) contenders.push_back({in, out, by_mpi, operation.only_root_has_input, reads_output});
     contenders.push_back({in, out,
                           [&, in, out](int root) { require(operation.by_meshcomm(group, in, out, GroupRank(root))); },
-                          operation.only_root_has_input});
+                          operation.only_root_has_input, reads_output});
   }
 
   const std::vector<float> expected = result_of(world, contenders[0]);
@@ -145,8 +155,8 @@ void time_cell(const meshcomm::World& world, bench::Floor& floor, const Operatio
     if (index < contenders.size()) return time_round(world, contenders[index], iterations);
     return time_floor(world, floor, operation, contenders[index - 2], iterations);
   };
-  const size_t turns =
-      contenders.size() + (world.size() == 2 && !bench::Floor::ways_of(operation.name).empty() ? 2 : 0);
+  const bool has_floors = world.size() == 2 && !reads_output && !bench::Floor::ways_of(operation.name).empty();
+  const size_t turns = contenders.size() + (has_floors ? 2 : 0);
   const std::vector<double> medians = value_of(bench::medians_in_turn({turns, rounds}, time_turn));
   if (world.rank().value() != 0) return;
   std::printf("%s %d", operation.name, whole * 4);
@@ -182,7 +192,7 @@ absl::StatusOr<std::string> share_by_mpi(std::string text) {
 
 int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
-  require(argc == 4, "run this through bench/compare");
+  require(argc == 4 || argc == 5, "run this through bench/compare");
   int rank = 0, size = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   MPI_Comm_size(MPI_COMM_WORLD, &size);
@@ -195,7 +205,7 @@ int main(int argc, char** argv) {
                                                [&](const Operation& known) { return name == known.name; });
     require(operation != std::end(kOperations), std::string(name) + " is not an operation");
     for (const absl::string_view bytes : absl::StrSplit(argv[3], ',')) {
-      time_cell(world, floor, *operation, std::stoll(std::string(bytes)), std::stoi(argv[1]));
+      time_cell(world, floor, *operation, std::stoll(std::string(bytes)), std::stoi(argv[1]), argc == 5);
     }
   }
   require(world.close());
