@@ -62,7 +62,7 @@ HWY_INLINE auto sum_bfloat16_vector(D d, const std::byte* first, const std::byte
 // stores last and looks no further back than its own start, where a load would wait for the last turn's store.
 template <class D, class Job>
 HWY_INLINE int64_t sum_two_bfloat16(D d, const Job job) {
-  constexpr bool kLooksBack = HWY_MAX_BYTES < kLine;  // Or every such load would straddle two lines.
+  constexpr bool kLooksBack = HWY_MAX_BYTES != kLine;  // Or every such load would straddle two lines.
   const auto vector = static_cast<int64_t>(hn::Lanes(d) * sizeof(float));
   const int64_t turn = 4 * vector / BFloat16::kBytes;
   const int64_t end = job.count - job.count % turn;

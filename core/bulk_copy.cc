@@ -45,6 +45,24 @@ HWY_INLINE void copy_by_lines(std::byte* to, const std::byte* from, int64_t byte
 void stream(std::byte* to, const std::byte* from, int64_t bytes) { copy_by_lines<true>(to, from, bytes); }
 void store(std::byte* to, const std::byte* from, int64_t bytes) { copy_by_lines<false>(to, from, bytes); }
 
+template <bool kStreaming>
+HWY_INLINE void empty_by_lines(std::byte* to, std::byte* buffer, int64_t bytes) {
+  constexpr int64_t kTurn = 256;
+  const int64_t head = std::min(bytes, bytes_to_next_line(to));
+  const int64_t in_turns = (bytes - head) / kTurn * kTurn;
+  copy_bytes(to, buffer, head);
+  for (int64_t at = 0; at < in_turns; at += kTurn) {
+    copy_lines<kStreaming>(to + head + at, buffer + head + at, kTurn);
+    dirty_lines(buffer + at, kTurn);
+  }
+  copy_by_lines<kStreaming>(to + head + in_turns, buffer + head + in_turns, bytes - head - in_turns);
+  dirty_lines(buffer + in_turns, bytes - in_turns);
+}
+
+void empty_lines(std::byte* to, std::byte* buffer, int64_t bytes, bool streaming) {
+  streaming ? empty_by_lines<true>(to, buffer, bytes) : empty_by_lines<false>(to, buffer, bytes);
+}
+
 // Each target's lines start at an offset of its own, so what one loop can copy to all of them is a line short.
 HWY_INLINE int64_t shared_lines_of(int64_t bytes) { return std::max<int64_t>(bytes / kLine - 1, 0) * kLine; }
 
@@ -61,10 +79,14 @@ void copy_ends(std::byte* to, const std::byte* from, int64_t bytes) {
 void store_to_both(std::byte* first, std::byte* second, const std::byte* from, int64_t bytes) {
   if (first == from || second == from) return store(first == from ? second : first, from, bytes);
   const int64_t first_head = bytes_to_next_line(first), second_head = bytes_to_next_line(second);
-  for (int64_t at = 0; at < shared_lines_of(bytes); at += kLine) {
-    copy_lines<false>(first + first_head + at, from + first_head + at, kLine);
-    copy_lines<false>(second + second_head + at, from + second_head + at, kLine);
-  }
+  constexpr int64_t kTurn = HWY_MAX_BYTES == kLine ? 4 * kLine : kLine;  // Turns of one vector are slower.
+  const int64_t shared = shared_lines_of(bytes);
+  const auto store_turn = [&](int64_t at, int64_t length) HWY_ATTR {
+    copy_lines<false>(first + first_head + at, from + first_head + at, length);
+    copy_lines<false>(second + second_head + at, from + second_head + at, length);
+  };
+  for (int64_t at = 0; at + kTurn <= shared; at += kTurn) store_turn(at, kTurn);
+  store_turn(shared - shared % kTurn, shared % kTurn);
   copy_ends<false>(first, from, bytes);
   copy_ends<false>(second, from, bytes);
 }
@@ -181,9 +203,9 @@ void copy_long(std::byte* to, const std::byte* from, int64_t bytes) {
 
 void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
   const auto streams = std::count_if(targets.begin(), targets.end(), std::mem_fn(&CopyTarget::streaming));
-  if (streams == std::ssize(targets) || (streams > 0 && goes_in_strands(bytes))) {
+  if (streams == std::ssize(targets) || (streams > 0 && joins_copies(bytes))) {
     MESHCOMM_DISPATCH(copy_in_turns)(targets, from, bytes);
-  } else if (streams == 0 && targets.size() == 2 && goes_in_strands(bytes)) {
+  } else if (streams == 0 && targets.size() == 2 && joins_copies(bytes)) {
     MESHCOMM_DISPATCH(store_to_both)(targets[0].data, targets[1].data, from, bytes);
   } else {
     // Streams take short turns, so that fetching the source overlaps with all of them. Only a long memcpy is quick.
@@ -201,6 +223,11 @@ void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, i
 
 void empty_and_refill(const Refill& refill, int64_t bytes, bool streaming) {
   MESHCOMM_DISPATCH(refill_lines)(refill, bytes, streaming);
+  if (streaming) fence_streams();
+}
+
+void empty_and_dirty(std::byte* to, std::byte* buffer, int64_t bytes, bool streaming) {
+  MESHCOMM_DISPATCH(empty_lines)(to, buffer, bytes, streaming);
   if (streaming) fence_streams();
 }
 

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "absl/types/span.h"
+#include "meshcomm/core/strands.h"
 
 namespace meshcomm::internal {
 
@@ -30,6 +31,9 @@ struct CopyTarget {
   bool streaming;
 };
 
+// Whether copies this long go in one loop, where there are several, so that their waits for lines overlap.
+inline bool joins_copies(int64_t bytes) { return bytes >= kStrandsFromBytes && memory_traits.gains_from_joined_copies; }
+
 // The source is fetched once, and stays in the nearest cache for the other targets. One of them may be the source.
 void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes);
 
@@ -44,6 +48,14 @@ struct Refill {
 };
 // `buffer` gets ordinary stores either way.
 void empty_and_refill(const Refill& refill, int64_t bytes, bool streaming);
+
+// Spoils the first byte of each line, for a buffer's only reader. Zen 4 is three or more times slower to take back a
+// line that another core has only read than one that it has written, and prefetching for a write does not count.
+inline void dirty_lines(std::byte* buffer, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kLine) buffer[at] = {};
+}
+// A copy and that, in one loop.
+void empty_and_dirty(std::byte* to, std::byte* buffer, int64_t bytes, bool streaming);
 
 // A repetition of a copy. Strides are in bytes.
 struct CopyAxis {

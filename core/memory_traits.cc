@@ -6,8 +6,7 @@
 namespace meshcomm::internal {
 namespace {
 
-// Older Zens gain from strands and from prefetching stamps. Such tricks cost Zen 5 up to half of its speed. Processors
-// that were never timed get the plainer way.
+// What helps one Zen can cost another half of its speed. Processors that were never timed get the plainest way.
 MemoryTraits traits_of_processor() {
   // Not sysconf(), which on AMD adds up the caches of the whole socket.
   const int64_t reach = cache_reach("/sys/devices/system/cpu/cpu0/cache/index3/size");
@@ -15,9 +14,16 @@ MemoryTraits traits_of_processor() {
   __builtin_cpu_init();
   const bool is_amd = __builtin_cpu_is("amd");
   const bool is_before_zen4 = is_amd && !__builtin_cpu_supports("avx512f");
-  return {reach, is_before_zen4, is_before_zen4, is_before_zen4, is_amd};
+  const bool is_zen4 = __builtin_cpu_is("amdfam19h") && !is_before_zen4;
+  return {.usable_cache_bytes = reach,
+          .gains_from_strands = is_before_zen4,
+          .gains_from_prefetched_stamps = is_before_zen4 || is_zen4,
+          .gains_from_cached_own_pieces = is_before_zen4 || is_zen4,
+          .gains_from_spread_arenas = is_amd,
+          .gains_from_joined_copies = is_before_zen4 || is_zen4,
+          .gains_from_dirtied_lines = is_zen4};
 #else
-  return {reach, false, false, false, false};
+  return {.usable_cache_bytes = reach};
 #endif
 }
 

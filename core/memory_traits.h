@@ -13,6 +13,8 @@ struct MemoryTraits {
   bool gains_from_prefetched_stamps;  // From taking a polled line back some steps before writing it.
   bool gains_from_cached_own_pieces;  // Beside streamed ones. See Collective::caches_own_piece.
   bool gains_from_spread_arenas;      // See suggest_address().
+  bool gains_from_joined_copies;      // See joins_copies().
+  bool gains_from_dirtied_lines;      // See dirty_lines().
 };
 
 extern MemoryTraits memory_traits;

@@ -43,7 +43,7 @@ class Mailbox {
     const bool is_far = distance_.note_write(bytes);
     mover.relay({out_.enclosures[place]}, {op.in, op.in_spacing}, bytes, is_far);
     longest_enclosures_[place] = std::max(longest_enclosures_[place], bytes);
-    post(op.fingerprint, [](std::byte*) {});
+    post(op.fingerprint, [=](std::byte* was_streamed) { *was_streamed = std::byte{is_far}; });
     // The next message is often as long. See Steps::prepare_to_write().
     if (!is_far && is_free(sent_)) take_lines_back(out_.enclosures[next], std::min(bytes, longest_enclosures_[next]));
   }
@@ -71,7 +71,8 @@ class Mailbox {
     if (bytes <= kBesideNumberBytes) {
       mover.copy_few(op.out, mail.beside_number, bytes);
     } else {
-      mover.relay({op.out, op.out_spacing}, {in_.enclosures[received_ % kEnvelopes]}, bytes, false);
+      mover.empty({op.out, op.out_spacing}, in_.enclosures[received_ % kEnvelopes], bytes, false,
+                  dirties_after_reading(bytes, mail.beside_number[0] != std::byte{0}));
       distance_.note_read(bytes);
     }
     mark_received();

@@ -26,9 +26,8 @@ std::byte* MappedCollectives::out_of(int member, const FlatOp& op) const {
   return member == endpoint_.rank() ? op.out : endpoint_.address(member, shown_[member].out);
 }
 
-absl::Status MappedCollectives::show_buffers(const Collective& call, bool hides_input, bool must_meet) {
-  shown_[endpoint_.rank()] = own_buffers(*call.op);
-  if (hides_input) shown_[endpoint_.rank()].in = kUnmapped;
+absl::Status MappedCollectives::show_buffers(const Collective& call, bool hides, bool must_meet) {
+  shown_[endpoint_.rank()] = hides ? Buffers{kUnmapped, kUnmapped, {}} : own_buffers(*call.op);
   if (!must_meet && !is_reachable(shown_[endpoint_.rank()], call.op->kind))
     return steps_.announce(shown_[endpoint_.rank()]);
   return steps_.exchange(shown_[endpoint_.rank()], [&](int member, Buffers buffers) { shown_[member] = buffers; });

@@ -17,9 +17,9 @@ class MappedCollectives {
   MappedCollectives(Endpoint& endpoint, Steps& steps, Mover& mover)
       : endpoint_(endpoint), steps_(steps), mover_(mover), shown_(endpoint.size()) {}
 
-  // A member that `hides_input` keeps the others from pulling. One whose own buffers settle the matter does not wait to
-  // see theirs, unless it `must_meet` them.
-  absl::Status show_buffers(const Collective& call, bool hides_input, bool must_meet);
+  // A member that `hides` shows no buffers. One whose own buffers settle the matter does not wait to see the
+  // others', unless it `must_meet` them.
+  absl::Status show_buffers(const Collective& call, bool hides, bool must_meet);
   // For an uneven all_to_all, where a member knows only its own counts: also compares them, and completes `largest`.
   absl::Status show_buffers_and_counts(Collective& call);
 

@@ -46,6 +46,21 @@ class Mover {
     copy_in_strands(target, source, bytes);
   }
 
+  // Out of a peer's slot or enclosure, which is spoilt if it `dirties`.
+  void empty(SpacedBytes<std::byte> to, std::byte* slot, int64_t bytes, bool streaming, bool dirties) {
+    if (dirties && !to.spacing.has_gaps()) {
+      count_copy(bytes, streaming);
+      bytes_dirtied_ += bytes;
+      return empty_and_dirty(to.start + to.at, slot, bytes, streaming);
+    }
+    relay(to, {slot}, bytes, streaming);
+    if (dirties) dirty(slot, bytes);
+  }
+  void dirty(std::byte* slot, int64_t bytes) {
+    bytes_dirtied_ += bytes;
+    dirty_lines(slot, bytes);
+  }
+
   void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
     for (const CopyTarget target : targets) count_copy(target.data == from ? 0 : bytes, target.streaming);
     internal::copy_to_each(targets, from, bytes);
@@ -78,6 +93,7 @@ class Mover {
 
   int64_t bytes_read() const { return bytes_read_; }
   int64_t bytes_streamed() const { return bytes_streamed_; }
+  int64_t bytes_dirtied() const { return bytes_dirtied_; }
 
  private:
   void count_copy(int64_t bytes, bool streaming) {
@@ -93,7 +109,7 @@ class Mover {
   // Returns how many of the bytes it did, which may be none.
   int64_t stream_sum(std::byte* to, const std::byte* first, const std::byte* second, int64_t bytes);
 
-  int64_t bytes_read_ = 0, bytes_streamed_ = 0;
+  int64_t bytes_read_ = 0, bytes_streamed_ = 0, bytes_dirtied_ = 0;
   ReduceKernel* kernel_ = nullptr;
   Reduction job_;
   std::vector<const std::byte*> inputs_;

@@ -82,6 +82,9 @@ class PairCollectives {
       } else {
         copy(piece_from(peer), theirs);
       }
+      if (!kBesideStamp && !kTrades && dirties_after_reading(bytes, is_far)) {
+        mover.dirty(steps.slot(peer, step).aligned, bytes);
+      }
     }
     if (kTrades) trays_.note_traded(0);
     steps.consume_below(step + 1);

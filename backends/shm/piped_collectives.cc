@@ -32,6 +32,11 @@ absl::Status PipedCollectives::pipeline(const Collective& call, const Cut& cut, 
   return absl::OkStatus();
 }
 
+// A pair pipes only calls with a root, so each slot has one reader.
+bool PipedCollectives::dirties_slots(const Collective& call) const {
+  return endpoint_.size() == 2 && dirties_after_reading(call.largest, call.far);
+}
+
 absl::Status PipedCollectives::run(const Collective& call) {
   switch (call.op->kind) {
     case OpKind::broadcast:
@@ -61,8 +66,8 @@ absl::Status PipedCollectives::broadcast(const Collective& call) {
       },
       [&](int64_t at, uint64_t step) {
         MESHCOMM_RETURN_IF_ERROR(steps_.await(call.root, step));
-        mover_.relay({call.op->out + at}, {steps_.slot(call.root, step).payload(whole.slot_bytes)},
-                     chunk_at(at, whole.chunk, call.own_bytes), call.streaming);
+        mover_.empty({call.op->out + at}, steps_.slot(call.root, step).payload(whole.slot_bytes),
+                     chunk_at(at, whole.chunk, call.own_bytes), call.streaming, dirties_slots(call));
         return absl::OkStatus();
       });
 }
@@ -96,7 +101,13 @@ absl::Status PipedCollectives::gather(const Collective& call) {
         for (int distance = 1; distance < endpoint_.size(); ++distance) {
           const int peer = endpoint_.after(distance);
           MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step));
-          keep(peer, at, steps_.slot(peer, step).payload(whole.slot_bytes));
+          std::byte* const chunk = steps_.slot(peer, step).payload(whole.slot_bytes);
+          if (dirties_slots(call) && at < call.out.bytes(peer)) {
+            mover_.empty(call.out.place(op.out, {}, peer, at), chunk, chunk_at(at, whole.chunk, call.out.bytes(peer)),
+                         call.streaming, true);
+          } else {
+            keep(peer, at, chunk);
+          }
         }
         return absl::OkStatus();
       });
@@ -123,10 +134,14 @@ absl::Status PipedCollectives::scatter(const Collective& call) {
       [&](int64_t at, uint64_t step) {
         if (rank != call.root) MESHCOMM_RETURN_IF_ERROR(steps_.await(call.root, step));
         if (at >= call.own_bytes) return absl::OkStatus();
-        const std::byte* const chunk = rank == call.root ? op.in + call.in.offset(rank) + at
-                                                         : steps_.slot(call.root, step).payload(each.slot_bytes) +
-                                                               each.chunk * place_of(rank, call.root);
-        mover_.relay({op.out + at}, {chunk}, chunk_at(at, each.chunk, call.own_bytes), call.streaming);
+        const int64_t bytes = chunk_at(at, each.chunk, call.own_bytes);
+        if (rank == call.root) {
+          mover_.relay({op.out + at}, {op.in + call.in.offset(rank) + at}, bytes, call.streaming);
+        } else {
+          std::byte* const slot = steps_.slot(call.root, step).payload(each.slot_bytes);
+          mover_.empty({op.out + at}, slot + each.chunk * place_of(rank, call.root), bytes, call.streaming,
+                       dirties_slots(call));
+        }
         return absl::OkStatus();
       });
 }
@@ -150,8 +165,12 @@ absl::Status PipedCollectives::reduce(const Collective& call) {
           inputs_[member] =
               member == endpoint_.rank() ? op.in + at : steps_.slot(member, step).payload(whole.slot_bytes);
         }
-        mover_.reduce(inputs_, {{op.out + at, call.streaming && op.out != op.in}},
-                      chunk_at(at, whole.chunk, call.own_bytes));
+        const int64_t bytes = chunk_at(at, whole.chunk, call.own_bytes);
+        mover_.reduce(inputs_, {{op.out + at, call.streaming && op.out != op.in}}, bytes);
+        // Here dirtying is a pass of its own, which a longer call does not repay.
+        if (dirties_slots(call) && call.own_bytes < kStaysWithReaderUpToBytes) {
+          mover_.dirty(steps_.slot(endpoint_.after(1), step).payload(whole.slot_bytes), bytes);
+        }
         return absl::OkStatus();
       });
 }

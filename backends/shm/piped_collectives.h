@@ -27,6 +27,8 @@ class PipedCollectives {
   template <class Write, class Read>
   absl::Status pipeline(const Collective& call, const Cut& cut, bool writes, bool reads, Write write, Read read);
 
+  bool dirties_slots(const Collective& call) const;
+
   absl::Status broadcast(const Collective& call);
   absl::Status gather(const Collective& call);
   absl::Status scatter(const Collective& call);

@@ -95,6 +95,26 @@ bool PointToPoint::advance_all() {
   return advanced;
 }
 
+// See CopyChoice. Several long sends would have to take turns at the slots.
+bool PointToPoint::must_be_piped(const Message& message) const {
+  if (!may_pipe_mapped_messages() || streaming_ || long_sends_ > 1) return false;
+  return is_slow_to_take_back(message.bytes) || peers_[message.peer].sending.distance.is_far();
+}
+
+bool PointToPoint::may_pipe_mapped_messages() const {
+  return memory_traits.gains_from_dirtied_lines && !endpoint_.is_crowded();
+}
+
+// For each answered message, at both its ends.
+bool PointToPoint::samples_distance(Side& side, int64_t bytes, bool is_piped) const {
+  if (is_piped) return Distance::is_due(side.piped++, bytes);
+  return may_pipe_mapped_messages() && Distance::is_cheap_beside(bytes);
+}
+
+int64_t PointToPoint::shown_source(const Message& message) const {
+  return message.must_be_piped ? kUnmapped : endpoint_.offset_of(message.op->in);
+}
+
 // Then the receiver copies all of a mapped buffer, and any other is piped at once.
 bool PointToPoint::can_go_unanswered(const Message& message, bool is_mapped) const {
   if (message.bytes > kUnansweredUpToBytes) return false;
@@ -115,19 +135,22 @@ void PointToPoint::advance_send(Message& message) {
       message.phase = Phase::done;
       return;
     }
-    const int64_t source = endpoint_.offset_of(op.in);
+    message.must_be_piped = must_be_piped(message);
+    const int64_t source = shown_source(message);
     const bool awaits_answer = !can_go_unanswered(message, source != kUnmapped);
-    mailbox.post_offer(op.fingerprint, {{source, op.in_spacing}, awaits_answer});
+    mailbox.post_offer(op.fingerprint,
+                       {{source, op.in_spacing}, awaits_answer, message.must_be_piped, side.distance.is_far()});
     message.phase = awaits_answer ? Phase::awaiting_answer : source == kUnmapped ? Phase::piping : Phase::awaiting_peer;
     if (message.phase == Phase::piping) ++side.piped;
   } else if (message.phase == Phase::awaiting_answer) {
     if (lane.answered.load(std::memory_order_acquire) != mailbox.sent()) return;
-    const int64_t source = endpoint_.offset_of(op.in);
+    const int64_t source = shown_source(message);
     const ShownBuffer target = lane.target;
-    if (source == kUnmapped && target.offset == kUnmapped) {
-      if (slot_holder_ != nullptr) return;
+    const bool is_piped = source == kUnmapped && target.offset == kUnmapped;
+    if (is_piped && slot_holder_ != nullptr) return;
+    if (samples_distance(side, message.bytes, is_piped)) side.distance.measure(endpoint_.port(message.peer).trail);
+    if (is_piped) {
       slot_holder_ = &message;
-      if (Distance::is_due(side.piped++, message.bytes)) side.distance.measure(endpoint_.port(message.peer).trail);
       message.phase = Phase::piping;
       return;
     }
@@ -169,7 +192,8 @@ void PointToPoint::advance_recv(Message& message) {
       message.phase = Phase::done;
       return;
     }
-    const auto [source, awaits_answer] = Mailbox::offer_in(*mail);
+    const auto [source, awaits_answer, hides_target, expects_to_stream] = Mailbox::offer_in(*mail);
+    message.dirties_slots = dirties_after_reading(message.bytes, expects_to_stream);
     if (!awaits_answer && source.offset == kUnmapped) {
       ++side.piped;
       message.phase = Phase::piping;
@@ -179,9 +203,9 @@ void PointToPoint::advance_recv(Message& message) {
       pull(message, source, 0, message.bytes);
       return finish_recv(message);
     }
-    const int64_t target = endpoint_.offset_of(op.out);
+    const int64_t target = hides_target ? kUnmapped : endpoint_.offset_of(op.out);
     message.phase = source.offset == kUnmapped && target == kUnmapped ? Phase::piping : Phase::awaiting_peer;
-    if (message.phase == Phase::piping && Distance::is_due(side.piped++, message.bytes))
+    if (samples_distance(side, message.bytes, message.phase == Phase::piping))
       side.distance.lay_trail(endpoint_.own_port().trail);
     lane.target = {target, op.out_spacing};
     lane.answered.store(mailbox.received() + 1, std::memory_order_release);
@@ -193,8 +217,9 @@ void PointToPoint::advance_recv(Message& message) {
     if (lane.chunks_written.load(std::memory_order_acquire) == side.chunks) return;
     if (message.phase == Phase::piping) {
       const int64_t bytes = std::min(chunk_bytes(message.bytes, kChunks), message.bytes - message.moved);
-      mover_.relay({op.out, op.out_spacing, message.moved},
-                   {endpoint_.port(message.peer).send_slots[side.chunks % kSlots]}, bytes, streaming_);
+      mover_.empty({op.out, op.out_spacing, message.moved},
+                   endpoint_.port(message.peer).send_slots[side.chunks % kSlots], bytes, streaming_,
+                   message.dirties_slots);
       message.moved += bytes;
     } else {
       message.moved = message.bytes;

@@ -14,7 +14,8 @@ namespace meshcomm::internal::shm {
 //  - if either is, the bytes are copied once, by the side that can reach both, or half by each;
 //  - otherwise they go in chunks through the sender's send slots. A message gets the slots once it is answered, or
 //    if it is the batch's only long send, so a receiver that is late never holds up one that is ready.
-// The envelope says whether the sender wants the answer: see can_go_unanswered().
+// The envelope says whether the sender wants the answer, or the slots in any case: see can_go_unanswered() and
+// must_be_piped().
 // The receiver marks the message received, and only then does a long send end. Either buffer may have gaps, which
 // whoever copies steps over.
 class PointToPoint {
@@ -57,6 +58,8 @@ class PointToPoint {
     int next_on_lane = kNone;
     Phase phase = Phase::start;
     int64_t moved = 0;
+    bool must_be_piped = false;  // A send's.
+    bool dirties_slots = false;  // A recv's.
   };
 
   // Does all of it, or nothing.
@@ -79,6 +82,10 @@ class PointToPoint {
 
   absl::Status advance_together(absl::Span<const FlatOp> batch);
   bool advance_all();
+  bool must_be_piped(const Message& message) const;
+  bool may_pipe_mapped_messages() const;
+  bool samples_distance(Side& side, int64_t bytes, bool is_piped) const;
+  int64_t shown_source(const Message& message) const;
   bool can_go_unanswered(const Message& message, bool is_mapped) const;
   // Each takes the message one phase or one chunk further, if that needs no wait.
   void advance_send(Message& message);

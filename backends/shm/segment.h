@@ -1,6 +1,7 @@
 // The layout of a group's shared memory: a Port for each member, then a Lane for each ordered pair. It starts as
-// zeros. Each field has one writer, but for Port::asleep_for and the trays. A group touches only the lanes of pairs
-// that use send and recv, and of those only as much as their short messages need.
+// zeros. Each field has one writer, but for Port::asleep_for, the trays, and a payload that its only reader dirties.
+// A group touches only the lanes of pairs that use send and recv, and of those only as much as their short messages
+// need.
 #pragma once
 
 #include <atomic>
@@ -89,13 +90,16 @@ struct ShownBuffer {
 struct SendOffer {
   ShownBuffer source;
   bool awaits_answer;
+  bool must_be_piped;      // Even if the receiver's buffer is mapped.
+  bool expects_to_stream;  // Into its slots, if it comes to use them.
 };
 
 struct alignas(kApart) EnvelopeLine {
   std::atomic<uint64_t> number;  // Counting from 1, stored last.
   uint64_t fingerprint;
-  uint64_t received;                            // By the sender, on the opposite lane.
-  std::byte beside_number[kBesideNumberBytes];  // A message that fits, or the SendOffer of one that is not enclosed.
+  uint64_t received;  // By the sender, on the opposite lane.
+  // A message that fits, or whether an enclosed one was streamed, or the SendOffer of a longer one.
+  std::byte beside_number[kBesideNumberBytes];
 };
 
 struct Envelope {
@@ -113,7 +117,7 @@ struct Lane {
   std::atomic<uint64_t> chunks_read;
   std::atomic<uint64_t> received;
 
-  // The sender's, apart, so that a pair whose messages are all tiny or long touches none of their pages.
+  // Filled by the sender. Apart, so that a pair whose messages are all tiny or long touches none of their pages.
   alignas(kApart) std::byte enclosures[kEnvelopes][kEnclosedUpToBytes];
 };
 

@@ -1,6 +1,9 @@
 #include "meshcomm/backends/shm/shm_communicator.h"
 
+#include <chrono>
+
 #include "absl/strings/str_cat.h"
+#include "meshcomm/backends/shm/copy_choice.h"
 #include "meshcomm/backends/shm/distance.h"
 #include "meshcomm/backends/shm/inline_collectives.h"
 #include "meshcomm/backends/shm/mapped_collectives.h"
@@ -40,7 +43,8 @@ class ShmCommunicator final : public Communicator {
   }
 
   Cost cost() const {
-    return {steps_.taken(), mover_.bytes_read(), mover_.bytes_streamed(), steps_.bytes_prefetched()};
+    return {steps_.taken(), mover_.bytes_read(), mover_.bytes_streamed(), steps_.bytes_prefetched(),
+            mover_.bytes_dirtied()};
   }
 
  private:
@@ -113,24 +117,28 @@ class ShmCommunicator final : public Communicator {
     call_.streaming = outgrows_cache(footprint(op.kind));
     call_.caches_own_piece = op.kind == OpKind::all_gather && memory_traits.gains_from_cached_own_pieces &&
                              !outgrows_cache(footprint(op.kind) / 2);
-    // What a core reads from this one's cache must be taken back line by line before it is written again. From a far
-    // core, or where one tray would do, that costs more than a second copy.
-    const bool can_trade = op.kind == OpKind::reduce_scatter;
-    const bool can_pipe = op.kind == OpKind::scatter && endpoint_.size() == 2;  // Or its root would copy for many.
-    const bool only_pulls = (can_trade || can_pipe) && !call_.streaming && !endpoint_.is_crowded();
-    const bool copies_twice = only_pulls && (distance_.is_far() || (can_trade && call_.largest < trays_.bytes()));
+    const auto choice = counts_are_private ? CopyChoice::Choice() : copy_choice_.choose(call_, distance_.is_far());
     const bool measures = !counts_are_private && (wants_distance_ || Distance::is_cheap_beside(call_.largest));
     if (measures) distance_.lay_trail(endpoint_.own_port().trail);
     // Without a root, every member waits for all the others later in the call.
-    const bool must_meet = measures || has_root(op.kind);
-    if (!counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers(call_, copies_twice, must_meet));
+    const bool must_meet = measures || has_root(op.kind) || choice.trial != nullptr;
+    if (!counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers(call_, choice.copies_twice, must_meet));
     const bool is_mapped = mapped_.can_run(call_);
-    const bool minds_distance = only_pulls || !is_mapped;
+    const bool minds_distance = choice.minds_distance || !is_mapped;
     if (measures && (minds_distance || wants_distance_)) distance_.measure(port_across().trail);
     if (measures) wants_distance_ = false;
     if (minds_distance && Distance::is_due(++calls_minding_distance_, 0)) wants_distance_ = true;
     call_.far = distance_.is_far();
+    if (choice.trial != nullptr) return run_timed(*choice.trial, is_mapped);
     return is_mapped ? mapped_.run(call_) : run_unmapped();
+  }
+
+  [[gnu::noinline]] absl::Status run_timed(CopyTrial& trial, bool is_mapped) {
+    const auto began = std::chrono::steady_clock::now();
+    absl::Status status = is_mapped ? mapped_.run(call_) : run_unmapped();
+    const std::chrono::duration<float> taken = std::chrono::steady_clock::now() - began;
+    trial.note_time(!is_mapped, taken.count() / static_cast<float>(call_.largest));
+    return status;
   }
 
   absl::Status run_short() {
@@ -168,6 +176,7 @@ class ShmCommunicator final : public Communicator {
   Steps steps_{endpoint_};
   Mover mover_{endpoint_.size()};
   Trays trays_{endpoint_};
+  CopyChoice copy_choice_{endpoint_, trays_.bytes()};
   Distance distance_;
   ShortCallDistance short_calls_distance_{endpoint_.own_port(), port_across()};
   InlineCollectives inline_{endpoint_, steps_, mover_};

@@ -30,6 +30,7 @@ struct Cost {
   int64_t bytes_read;        // By its copies and reductions.
   int64_t bytes_streamed;    // By its copies.
   int64_t bytes_prefetched;  // Of its own slots.
+  int64_t bytes_dirtied;     // Of its peers' slots and enclosures.
 };
 Cost cost_so_far(const Communicator& communicator);
 

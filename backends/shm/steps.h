@@ -19,6 +19,7 @@ namespace meshcomm::internal::shm {
 //    the stamp. It does not wait for its readers.
 //  - A reader waits for the stamp that its own fingerprint gives. A member that made a different call never shows
 //    that stamp, so no wrong payload is ever read.
+//  - A slot's only reader may dirty the payload, until it consumes the step.
 //  - Every member consumes every step, in order, whether or not it reads it.
 class Steps {
  public:

@@ -64,10 +64,10 @@ absl::Status TradedCollectives::trade(int64_t bytes, Fill fill, Take take) {
 }
 
 // Whether the tray that brings `peer`'s chunk at `at` is refilled while it is emptied, with the next chunk that it will
-// carry. The peer cannot tell. It pays when both chunks are in memory, or where one run of addresses is slow.
+// carry. The peer cannot tell. It pays when both chunks are in memory, or where the processor gains from joined copies.
 bool TradedCollectives::refills(const Collective& call, int peer, int64_t at) const {
   const FlatOp& op = *call.op;
-  if (!(call.streaming || goes_in_strands(trays_.bytes())) || at < 0 || is_reduction(op.kind)) return false;
+  if (!(call.streaming || joins_copies(trays_.bytes())) || at < 0 || is_reduction(op.kind)) return false;
   const int64_t sent = op.kind == OpKind::all_gather ? call.own_bytes : call.in.bytes(peer);
   return at + trays_.bytes() <= call.out.bytes(peer) && at + turn_bytes() + trays_.bytes() <= sent &&
          !op.in_spacing.has_gaps() && !op.out_spacing.has_gaps();
@@ -142,7 +142,7 @@ absl::Status TradedCollectives::all_gather_in_pair(const Collective& call) {
   const auto place = [&](int member, int64_t at) { return op.out + call.out.offset(member) + at; };
   const auto bytes = [&](int member, int64_t at) { return chunk_at(at, trays_.bytes(), call.out.bytes(member)); };
   // Then the writes of the own piece overlap with fetching it. Otherwise they fill the wait for the peer.
-  const bool keeps_early = call.streaming || goes_in_strands(call.own_bytes);
+  const bool keeps_early = call.streaming || joins_copies(call.own_bytes);
   return trade(
       call.largest,
       [&](int64_t at, int tray) {
@@ -204,8 +204,7 @@ absl::Status TradedCollectives::reduce_in_two_phases(const Collective& call) {
 
   // Whether collecting a round from `peer` also deals out the next round that the tray will carry.
   const auto deals_early = [&](int64_t round, int peer) {
-    return goes_in_strands(chunk) && round >= 0 && needs_result(rank) &&
-           bytes_at(start_of(round + kTrays, peer)) == chunk;
+    return joins_copies(chunk) && round >= 0 && needs_result(rank) && bytes_at(start_of(round + kTrays, peer)) == chunk;
   };
 
   const auto deal_out = [&](int64_t round, uint64_t step) {

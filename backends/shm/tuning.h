@@ -32,6 +32,20 @@ static_assert(kOnePhaseUpToBytes < kStrandsFromBytes, "A member that goes in str
 // Up to here, waiting for the answer to a send's offer can take longer than the copy that it may save.
 inline constexpr int64_t kUnansweredUpToBytes = 256 << 10;
 
+// Up to here, a piece that a peer has read stays in that core's own cache, which on Zen 4 is twice this.
+inline constexpr int64_t kStaysWithReaderUpToBytes = 512 << 10;
+
+// Even from a near core.
+inline bool is_slow_to_take_back(int64_t bytes) {
+  return memory_traits.gains_from_dirtied_lines && bytes <= kStaysWithReaderUpToBytes;
+}
+
+// Whether the only reader of a slot or an enclosure calls dirty_lines() on it. A streamed one is not taken back, and a
+// shorter one is prefetched in time.
+inline bool dirties_after_reading(int64_t bytes, bool was_streamed) {
+  return memory_traits.gains_from_dirtied_lines && bytes > kInlineUpToBytes && !was_streamed;
+}
+
 inline constexpr int64_t kSmallestChunkBytes = 8 << 10;
 inline constexpr int kUsualChunks = 4;
 

@@ -69,6 +69,7 @@ TEST_CASE("messages of every form follow each other both ways, near or far", "[c
     shm::far_nanoseconds = found;
   };
   internal::memory_traits.gains_from_prefetched_stamps = true;
+  internal::memory_traits.gains_from_dirtied_lines = GENERATE(false, true);
   shm::far_nanoseconds = GENERATE(false, true) ? -1 : INFINITY;
   on_ranks(2, exchange_at_random);
 }
@@ -105,6 +106,8 @@ TEST_CASE("a value goes back and forth, as one rank or the other falls behind", 
 }
 
 TEST_CASE("a ring of messages is right with an answer and without, in any memory and layout", "[cpu][one host]") {
+  const absl::Cleanup restore = [traits = internal::memory_traits] { internal::memory_traits = traits; };
+  internal::memory_traits.gains_from_dirtied_lines = GENERATE(false, true);
   on_ranks(GENERATE(2, 5), [](const World& world) {
     uint64_t seed = 0;
     for (const int64_t bytes :

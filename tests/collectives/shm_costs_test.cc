@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "meshcomm/backends/shm/copy_trial.h"
 #include "meshcomm/backends/shm/distance.h"
 #include "meshcomm/backends/shm/segment.h"
 #include "meshcomm/backends/shm/shm_communicator.h"
@@ -61,6 +62,17 @@ std::vector<Cost> costs_of(int calls, OpKind kind, int members, int64_t piece, b
            .in_counts = splits ? counts : Dims(),
            .out_counts = joins ? counts : Dims()});
     }
+  });
+}
+
+// Whatever this machine is, until the result ends.
+auto pretend(bool far, bool gains_from_dirtied_lines = false) {
+  const MemoryTraits traits = memory_traits;
+  memory_traits.usable_cache_bytes = 32 << 20;
+  memory_traits.gains_from_dirtied_lines = gains_from_dirtied_lines;
+  return absl::MakeCleanup([traits, found = std::exchange(far_nanoseconds, far ? -1 : INFINITY)] {
+    memory_traits = traits;
+    far_nanoseconds = found;
   });
 }
 
@@ -130,9 +142,7 @@ TEST_CASE("a member prefetches no more of a slot than its own uneven piece") {
 TEST_CASE("short calls find how far their readers are, at no cost in steps") {
   const int n = GENERATE(2, 5);
   const bool far = GENERATE(false, true);
-  const absl::Cleanup restore = [found = std::exchange(far_nanoseconds, far ? -1 : INFINITY)] {
-    far_nanoseconds = found;
-  };
+  const auto restore = pretend(far);
   constexpr int64_t kPiece = 4 << 10;
   constexpr int kCalls = 3 * Distance::kCallsForEachSample;
   const std::vector<Cost> costs = costs_of(kCalls, OpKind::broadcast, n, kPiece, false);
@@ -146,9 +156,7 @@ TEST_CASE("long calls find how far their readers are, whatever calls come betwee
   const bool far = GENERATE(false, true);
   const OpKind between = GENERATE(OpKind::all_gather, OpKind::all_to_all);
   const bool is_uneven = GENERATE(false, true);
-  const absl::Cleanup restore = [found = std::exchange(far_nanoseconds, far ? -1 : INFINITY)] {
-    far_nanoseconds = found;
-  };
+  const auto restore = pretend(far);
   constexpr int64_t kPiece = kSlotBytes;
   constexpr int kRounds = 8;
   const std::vector<int64_t> pieces(is_uneven ? 2 : 0, kPiece);
@@ -171,9 +179,7 @@ TEST_CASE("long calls find how far their readers are, whatever calls come betwee
 TEST_CASE("a pair's scatter from arenas goes through the slots once its members are found far") {
   const int n = GENERATE(2, 3);
   const bool far = GENERATE(false, true);
-  const absl::Cleanup restore = [found = std::exchange(far_nanoseconds, far ? -1 : INFINITY)] {
-    far_nanoseconds = found;
-  };
+  const auto restore = pretend(far);
   constexpr int64_t kPiece = 4 * kSlotBytes;
   constexpr int kCalls = 6;
   const std::vector<Cost> costs = costs_of_calls(n, (n + 1) * kPiece, false, [&](int rank, std::byte* out, auto run) {
@@ -188,9 +194,7 @@ TEST_CASE("a pair's scatter from arenas goes through the slots once its members 
 TEST_CASE("a sender streams its longer enclosed messages once it finds the receiver far") {
   const bool far = GENERATE(false, true);
   const int64_t bytes = GENERATE(kStreamedFarFromBytes - 1, kStreamedFarFromBytes, kEnclosedUpToBytes);
-  const absl::Cleanup restore = [found = std::exchange(far_nanoseconds, far ? -1 : INFINITY)] {
-    far_nanoseconds = found;
-  };
+  const auto restore = pretend(far);
   constexpr int kCalls = 3 * Distance::kCallsForEachSample, kNearCalls = Distance::kCallsForEachSample + kSlots + 1;
   const std::vector<Cost> costs = costs_of_calls(2, bytes, false, [&](int rank, std::byte* buffer, auto run) {
     for (int call = 0; call < kCalls; ++call) {
@@ -200,6 +204,54 @@ TEST_CASE("a sender streams its longer enclosed messages once it finds the recei
   });
   for (const Cost& cost : costs) CHECK(cost.bytes_read == kCalls * bytes);
   CHECK(costs[0].bytes_streamed == (far && bytes >= kStreamedFarFromBytes ? (kCalls - kNearCalls) * bytes : 0));
+}
+
+TEST_CASE("a reader dirties a slot only where that gains, and never one that others read") {
+  const bool gains = GENERATE(false, true);
+  const auto restore = pretend(false, gains);
+  for (const OpKind kind : {OpKind::broadcast, OpKind::scatter, OpKind::gather, OpKind::reduce, OpKind::all_gather}) {
+    for (const int64_t piece : {kInlineUpToBytes, kInlineUpToBytes + 1, kMappedFromBytes, kStaysWithReaderUpToBytes}) {
+      INFO(name_of(kind) << " of " << piece);
+      const bool is_long_reduce = kind == OpKind::reduce && piece == kStaysWithReaderUpToBytes;
+      const bool dirties = gains && has_root(kind) && piece > kInlineUpToBytes && !is_long_reduce;
+      const std::vector<Cost> costs = costs_of(1, kind, 2, piece, false);
+      const int reader = is_from_root(kind) ? 1 : 0;
+      CHECK(costs[reader].bytes_dirtied == (dirties ? piece : 0));
+      CHECK(costs[1 - reader].bytes_dirtied == 0);
+      for (const Cost& cost : costs_of(1, kind, 3, piece, false)) CHECK(cost.bytes_dirtied == 0);
+    }
+  }
+}
+
+TEST_CASE("a receiver dirties the messages that its sender did not stream") {
+  const bool far = GENERATE(false, true);
+  const int64_t bytes = kEnclosedUpToBytes + GENERATE(0, 1);
+  const auto restore = pretend(far, true);
+  constexpr int kCalls = 2 * Distance::kCallsForEachSample;
+  const std::vector<Cost> costs = costs_of_calls(2, kLine, false, [&](int rank, std::byte*, auto run) {
+    std::vector<std::byte> plain(bytes);
+    for (int call = 0; call < kCalls; ++call) {
+      run(rank == 0 ? FlatOp{.kind = OpKind::send, .peer = GroupRank(1), .in = plain.data(), .count = bytes}
+                    : FlatOp{.kind = OpKind::recv, .peer = GroupRank(0), .out = plain.data(), .count = bytes});
+    }
+  });
+  CHECK((costs[0].bytes_streamed > 0) == far);
+  // A long message's offer goes before the sample that first finds the receiver far.
+  const int misjudged = far && bytes > kEnclosedUpToBytes ? 1 : 0;
+  CHECK(costs[1].bytes_dirtied + costs[0].bytes_streamed == (kCalls + misjudged) * bytes);
+}
+
+TEST_CASE("where read lines are slow to take back, a near pair copies twice what would stay with its reader") {
+  const auto restore = pretend(false, true);
+  for (const OpKind kind : {OpKind::scatter, OpKind::reduce_scatter, OpKind::reduce}) {
+    for (const int64_t piece : {kStaysWithReaderUpToBytes, kStaysWithReaderUpToBytes + 1}) {
+      const std::vector<Cost> costs = costs_of_calls(2, 3 * piece, false, [&](int, std::byte* out, auto run) {
+        run({.kind = kind, .in = out + piece, .out = out, .count = piece});
+      });
+      INFO(name_of(kind) << " of " << piece);
+      CHECK((costs[0].steps == 2) == (piece > kStaysWithReaderUpToBytes));
+    }
+  }
 }
 
 // What a receiver reads of a message to its arena, which follows some between plain buffers.
@@ -217,6 +269,7 @@ int64_t receivers_bytes(int64_t bytes, bool source_is_mapped, bool crowded, int 
 }
 
 TEST_CASE("a message of middling length goes without an answer, and then its receiver copies all of it") {
+  const auto restore = pretend(false);
   constexpr int64_t kMiddling = kUnansweredUpToBytes, kLong = kMiddling + 2 * kLine;
   CHECK(receivers_bytes(kMiddling, true, true, 0) == kMiddling);
   CHECK(receivers_bytes(kMiddling, true, false, 0) == kMiddling / 2);
@@ -228,13 +281,61 @@ TEST_CASE("a message of middling length goes without an answer, and then its rec
   CHECK(receivers_bytes(kLong, false, false, 2) == 0);
 }
 
+TEST_CASE("where read lines are slow to take back, a message that would stay with its reader is piped") {
+  const auto restore = pretend(false, true);
+  constexpr int64_t kStays = kStaysWithReaderUpToBytes, kLong = kStays + 2 * kLine;
+  for (const bool source_is_mapped : {false, true})
+    CHECK(receivers_bytes(kStays, source_is_mapped, false, 0) == kStays);
+  CHECK(receivers_bytes(kLong, true, false, 0) == kLong / 2);
+  CHECK(receivers_bytes(kStays, true, true, 0) == kStays / 2);
+}
+
+TEST_CASE("where read lines are slow to take back, a longer message is piped once its receiver is found far") {
+  const bool gains = GENERATE(false, true);
+  const bool far = GENERATE(false, true);
+  const auto restore = pretend(far, gains);
+  constexpr int64_t kBytes = 2 * kStaysWithReaderUpToBytes;
+  constexpr int kCalls = 5;
+  const std::vector<Cost> costs = costs_of_calls(2, kBytes, false, [&](int rank, std::byte* buffer, auto run) {
+    for (int call = 0; call < kCalls; ++call) {
+      run(rank == 0 ? FlatOp{.kind = OpKind::send, .peer = GroupRank(1), .in = buffer, .count = kBytes}
+                    : FlatOp{.kind = OpKind::recv, .peer = GroupRank(0), .out = buffer, .count = kBytes});
+    }
+  });
+  // It takes two samples.
+  CHECK(costs[0].bytes_read + costs[1].bytes_read == (kCalls + (gains && far ? kCalls - 2 : 0)) * kBytes);
+}
+
+TEST_CASE("a pair keeps to the quicker way, but tries two copies only where read lines are slow to take back") {
+  const bool gains = GENERATE(false, true);
+  const bool crowded = GENERATE(false, true);
+  const bool streams = GENERATE(false, true);
+  const auto restore = pretend(false, gains);
+  if (streams) memory_traits.usable_cache_bytes = 0;
+  constexpr int64_t kPiece = kMappedFromBytes;
+  const int won_calls = GENERATE(0, 5);
+  const absl::Cleanup unrig = [weight = std::exchange(CopyTrial::weight_of_one_copy, won_calls > 0 ? 1e12F : 0)] {
+    CopyTrial::weight_of_one_copy = weight;
+  };
+  constexpr int kCalls = CopyTrial::kFirstCall + 2 * CopyTrial::kCallsEachWay + 5;
+  for (const OpKind kind : {OpKind::broadcast, OpKind::all_gather, OpKind::all_to_all, OpKind::gather}) {
+    const std::vector<Cost> costs = costs_of_calls(2, 4 * kPiece, crowded, [&](int, std::byte* in, auto run) {
+      for (int call = 0; call < kCalls; ++call) {
+        run({.kind = kind, .in = in, .out = kind == OpKind::broadcast ? in : in + 2 * kPiece, .count = kPiece});
+      }
+    });
+    const int pieces = kind == OpKind::broadcast ? 1 : kind == OpKind::gather ? 2 : 4;
+    const int second_copies =
+        gains && !crowded && !streams ? (CopyTrial::kCallsEachWay + won_calls) * (has_root(kind) ? 1 : 2) : 0;
+    INFO(name_of(kind));
+    CHECK(costs[0].bytes_read + costs[1].bytes_read == (kCalls * pieces + second_copies) * kPiece);
+  }
+}
+
 TEST_CASE("a pair streams once a call outgrows the cache, but for an all_gather's own piece up to twice that") {
   constexpr int64_t kPiece = 1 << 20;
   const bool gains = GENERATE(false, true);
-  const absl::Cleanup restore = [traits = memory_traits, found = std::exchange(far_nanoseconds, INFINITY)] {
-    memory_traits = traits;
-    far_nanoseconds = found;
-  };
+  const auto restore = pretend(false);
   for (const OpKind kind : {OpKind::all_gather, OpKind::all_to_all}) {
     for (const bool in_arenas : {false, true}) {
       const auto streamed_with = [&](int64_t cache_bytes) {

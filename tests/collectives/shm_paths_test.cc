@@ -3,6 +3,7 @@
 #include <random>
 
 #include "absl/cleanup/cleanup.h"
+#include "meshcomm/backends/shm/copy_trial.h"
 #include "meshcomm/backends/shm/distance.h"
 #include "meshcomm/backends/shm/tuning.h"
 #include "meshcomm/core/memory_traits.h"
@@ -16,7 +17,10 @@ namespace {
 namespace shm = internal::shm;
 
 TEST_CASE("every operation is right on both sides of each path's threshold", "[cpu]") {
-  on_ranks(GENERATE(1, 2, 3, 4, 5, 6, 7, 8), [](const World& world) {
+  const int ranks = GENERATE(1, 2, 3, 4, 5, 6, 7, 8);
+  const absl::Cleanup restore = [traits = internal::memory_traits] { internal::memory_traits = traits; };
+  if (ranks == 2) internal::memory_traits.gains_from_dirtied_lines = GENERATE(false, true);
+  on_ranks(ranks, [](const World& world) {
     const int64_t beside_stamp = shm::kBesideStampBytes;
     uint64_t seed = 0;
     for (const int64_t threshold :
@@ -98,13 +102,14 @@ TEST_CASE("every operation is right when it goes round the slots more than once"
 // Who holds which tray depends on the chunks of all earlier calls, and a member may run ahead into the next call.
 TEST_CASE("operations of any number of chunks follow each other on the trays", "[cpu]") {
   Job job{GENERATE(2, 3, 4)};
-  // Those that stream refill their trays early, and among two or three so do those that go in strands.
+  // Those that stream refill their trays early, and among two or three so do those that join copies.
   const int streaming_ranks = GENERATE(0, 1, 4);
   job.before_joining = [streaming_ranks](int rank) {
     shm::far_nanoseconds = rank == 1 ? -1 : INFINITY;
-    internal::memory_traits.gains_from_strands = true;
-    if (rank < streaming_ranks)
-      internal::memory_traits = {.usable_cache_bytes = 0, .gains_from_strands = rank % 2 == 1};
+    const bool streams = rank < streaming_ranks;
+    if (streams) internal::memory_traits = {.usable_cache_bytes = 0};
+    internal::memory_traits.gains_from_strands = !streams || rank % 2 == 1;
+    internal::memory_traits.gains_from_joined_copies = !streams || rank > 0;
   };
   on_ranks(job, [](const World& world) {
     constexpr OpKind kKinds[] = {OpKind::all_to_all, OpKind::reduce_scatter, OpKind::all_gather, OpKind::all_reduce,
@@ -134,7 +139,8 @@ TEST_CASE("trays are refilled again and again, by every member or by one", "[cpu
   const bool only_one = GENERATE(false, true);
   job.before_joining = [=](int rank) {
     internal::memory_traits = {.usable_cache_bytes = streams ? 0 : int64_t{1} << 40,
-                               .gains_from_strands = rank == 0 || !only_one};
+                               .gains_from_strands = rank == 0,
+                               .gains_from_joined_copies = rank == 0 || !only_one};
   };
   on_ranks(job, [](const World& world) {
     const int64_t rows = (2 * shm::kTrays + 2) * shm::kSlotBytes / (world.size() - 1) / 4 + 3;
@@ -163,7 +169,8 @@ TEST_CASE("pieces arrive whole as calls outgrow the cache, whether or not a memb
     shm::far_nanoseconds = rank == 0 && caching_ranks > 1 ? -1 : INFINITY;
     internal::memory_traits = {.usable_cache_bytes = kCacheBytes,
                                .gains_from_strands = rank < 2,
-                               .gains_from_cached_own_pieces = rank < caching_ranks};
+                               .gains_from_cached_own_pieces = rank < caching_ranks,
+                               .gains_from_joined_copies = rank < 2};
   };
   on_ranks(job, [](const World& world) {
     const int64_t size = world.size();
@@ -192,11 +199,58 @@ TEST_CASE("pieces arrive whole as calls outgrow the cache, whether or not a memb
 
 TEST_CASE("a mapped reduce_scatter is right on both sides of a tray's length", "[cpu][one host]") {
   Job job{2};
-  job.before_joining = [](int) { shm::far_nanoseconds = INFINITY; };
+  job.before_joining = [](int) {
+    shm::far_nanoseconds = INFINITY;
+    internal::memory_traits.gains_from_dirtied_lines = false;
+  };
   on_ranks(job, [](const World& world) {
     for (const int64_t rows : {shm::kSlotBytes - 1, shm::kSlotBytes, shm::kSlotBytes + 1}) {
       check_trial(world, world.group(),
                   {.kind = OpKind::reduce_scatter, .rows = rows, .dtype = DType::uint8, .memory = Memory::world});
+    }
+  });
+}
+
+TEST_CASE("a pair's calls are right when readers dirty the slots", "[cpu][one host]") {
+  // Not in before_joining, so that the ranks can be threads under ThreadSanitizer.
+  const absl::Cleanup restore = [traits = internal::memory_traits, found = shm::far_nanoseconds] {
+    internal::memory_traits = traits;
+    shm::far_nanoseconds = found;
+  };
+  internal::memory_traits.gains_from_dirtied_lines = true;
+  if (GENERATE(false, true)) internal::memory_traits.usable_cache_bytes = 0;
+  shm::far_nanoseconds = INFINITY;
+  on_ranks(2, [](const World& world) {
+    constexpr int64_t kLengths[] = {shm::kInlineUpToBytes, shm::kMappedFromBytes, 5 * shm::kSmallestChunkBytes};
+    std::mt19937_64 random(2);
+    for (uint64_t seed = 0; seed < 200; ++seed) {
+      check_trial(world, world.group(),
+                  {.kind = kDataOps[random() % std::size(kDataOps)],
+                   .rows = kLengths[random() % std::size(kLengths)] + static_cast<int64_t>(random() % 600) - 100,
+                   .dtype = DType::uint8,
+                   .memory = random() % 2 == 0 ? Memory::plain : Memory::world,
+                   .uneven = random() % 3 == 0,
+                   .in_place = random() % 2 == 0,
+                   .seed = seed});
+    }
+  });
+}
+
+TEST_CASE("a pair's calls are right all through a trial of both ways, by one member or both", "[cpu][one host]") {
+  Job job{2};
+  const int trying_ranks = GENERATE(1, 2);
+  job.before_joining = [=](int rank) { internal::memory_traits.gains_from_dirtied_lines = rank < trying_ranks; };
+  on_ranks(job, [](const World& world) {
+    for (const OpKind kind : kDataOps) {
+      for (int call = 0; call < shm::CopyTrial::kFirstCall + 4 * shm::CopyTrial::kCallsEachWay; ++call) {
+        check_trial(world, world.group(),
+                    {.kind = kind,
+                     .rows = 4 * shm::kMappedFromBytes + call,
+                     .dtype = DType::uint8,
+                     .memory = Memory::world,
+                     .in_place = call % 3 == 0,
+                     .seed = static_cast<uint64_t>(call)});
+      }
     }
   });
 }
@@ -238,6 +292,8 @@ TEST_CASE("every operation is right when ranks differ in their caches and in how
   job.before_joining = [far_rank](int rank) {
     if (rank != 1) internal::memory_traits.usable_cache_bytes = 0;
     internal::memory_traits.gains_from_strands = rank != far_rank;
+    internal::memory_traits.gains_from_joined_copies = rank != far_rank;
+    internal::memory_traits.gains_from_dirtied_lines = rank != far_rank;
     shm::far_nanoseconds = rank == far_rank ? 0 : INFINITY;
   };
   on_ranks(job, [](const World& world) {

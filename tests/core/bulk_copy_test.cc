@@ -52,6 +52,23 @@ TEST_CASE("a streaming copy is exact at every alignment") {
   });
 }
 
+TEST_CASE("a buffer is emptied exactly, and then only the first byte of each of its lines has changed") {
+  on_each_target([] {
+    Bytes original = random_bytes(1000, 1);
+    for (uint8_t& byte : original) byte |= 1;
+    for (int offset = 0; offset < 64; ++offset) {
+      for (const int length : {0, 1, 64, 65, 255, 256, 319, 320, 777}) {
+        Bytes buffer = original, dirtied = original, target(1000), expected(1000);
+        internal::empty_and_dirty(raw(target) + offset, raw(buffer), length, offset % 2 == 1);
+        std::copy_n(original.begin(), length, expected.begin() + offset);
+        for (int at = 0; at < length; at += internal::kLine) dirtied[at] = 0;
+        EXPECT_EQ(target, expected);
+        EXPECT_EQ(buffer, dirtied);
+      }
+    }
+  });
+}
+
 TEST_CASE("the places at which a string copy stalls are those just after the source's in a page") {
   Bytes memory(size_t{4} * 4096);
   const std::byte* const from = raw(memory) + 4096 + 100;
@@ -98,6 +115,8 @@ TEMPLATE_TEST_CASE_SIG("strands cover each byte once", "", ((int64_t kTurn), kTu
 }
 
 TEST_CASE("copies in strands, through a buffer and to several targets are exact, whatever the alignment of each") {
+  const absl::Cleanup restore = [traits = internal::memory_traits] { internal::memory_traits = traits; };
+  internal::memory_traits.gains_from_joined_copies = GENERATE(false, true);
   in_each_way([] {
     constexpr int64_t kLong = internal::kStrandsFromBytes, kRoom = 3 * kLong;
     const Bytes original = random_bytes(kRoom, 1);
