@@ -33,7 +33,7 @@ class CopyChoice {
     if (kind == OpKind::scatter) return for_pulls(call, is_far);
     // In place, an all_reduce writes each line that it reads.
     if (!memory_traits.gains_from_dirtied_lines || kind == OpKind::all_reduce) return {};
-    return kind == OpKind::reduce ? for_pulls(call, is_far) : for_pushes(call);
+    return kind == OpKind::reduce ? for_pulls(call, is_far) : for_pushes(call, is_far);
   }
 
  private:
@@ -43,17 +43,22 @@ class CopyChoice {
     return {.copies_twice = is_slow_anyway || is_slow_to_take_back(call.largest), .minds_distance = true};
   }
 
-  Choice for_pushes(const Collective& call) {
+  Choice for_pushes(const Collective& call, bool is_far) {
     // Calls on plain memory would use up a trial and tell it nothing.
     const std::byte* const buffer = call.op->out != nullptr ? call.op->out : call.op->in;
     if (call.streaming || endpoint_.offset_of(buffer) == kUnmapped) return {};
+    // A longer one has left a near reader's own cache. Timing it would only risk a wrong verdict.
+    const bool is_long = !is_slow_to_take_back(call.largest / 2);
+    if (is_long && !is_far) return {.minds_distance = true};
     const OpKind kind = call.op->kind;
     const auto doublings = std::bit_width(static_cast<uint64_t>(call.largest / (2 * kMappedFromBytes)));
     CopyTrial& trial = trials_[static_cast<int>(kind)][std::min<size_t>(doublings, kLengths - 1)];
     const CopyTrial::Turn turn = trial.take_turn();
     // Through the slots, a member that only writes is done before the data has arrived.
     const bool receives = !has_root(kind) || (endpoint_.rank() == call.root) != is_from_root(kind);
-    return {.copies_twice = turn.copies_twice, .trial = turn.is_timed && receives ? &trial : nullptr};
+    return {.copies_twice = turn.copies_twice,
+            .minds_distance = is_long,
+            .trial = turn.is_timed && receives ? &trial : nullptr};
   }
 
   static constexpr size_t kLengths = 13;  // Each twice the last, up to any cache's size.

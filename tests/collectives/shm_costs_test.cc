@@ -332,6 +332,18 @@ TEST_CASE("a pair keeps to the quicker way, but tries two copies only where read
   }
 }
 
+TEST_CASE("only a far pair tries two copies of what outgrows a core's own cache") {
+  const bool far = GENERATE(false, true);
+  const auto restore = pretend(far, true);
+  constexpr int64_t kBytes = 2 * kStaysWithReaderUpToBytes + 2 * kLine;
+  constexpr int kSamples = 2, kCalls = kSamples + CopyTrial::kFirstCall + 2 * CopyTrial::kCallsEachWay;
+  const std::vector<Cost> costs = costs_of_calls(2, kBytes, false, [&](int, std::byte* buffer, auto run) {
+    for (int call = 0; call < kCalls; ++call)
+      run({.kind = OpKind::broadcast, .in = buffer, .out = buffer, .count = kBytes});
+  });
+  CHECK(costs[0].bytes_read + costs[1].bytes_read == (kCalls + (far ? CopyTrial::kCallsEachWay : 0)) * kBytes);
+}
+
 TEST_CASE("a pair streams once a call outgrows the cache, but for an all_gather's own piece up to twice that") {
   constexpr int64_t kPiece = 1 << 20;
   const bool gains = GENERATE(false, true);
