@@ -68,7 +68,7 @@ HWY_INLINE int64_t sum_two_bfloat16(D d, const Job job) {
   const int64_t end = job.count - job.count % turn;
   for (int64_t at = 0; at < end; at += turn) {
     const int64_t offset = at * BFloat16::kBytes;
-    prefetch_ahead(job.inputs, job.count * BFloat16::kBytes, offset, 4 * vector);
+    prefetch_ahead(job.inputs, job.count * BFloat16::kBytes, offset, 4 * vector, job.prefetches_cold_inputs);
     const std::byte* const first = job.inputs[0] + offset;
     const std::byte* const second = job.inputs[1] + offset;
     const auto a = sum_bfloat16_vector<false>(d, first, second, job.averages);

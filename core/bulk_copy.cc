@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "meshcomm/core/dispatch.h"
+#include "meshcomm/core/prefetch.h"
 #include "meshcomm/core/strands.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -42,7 +43,22 @@ HWY_INLINE void copy_by_lines(std::byte* to, const std::byte* from, int64_t byte
   copy_bytes(to + end, from + end, bytes - end);
 }
 
-void stream(std::byte* to, const std::byte* from, int64_t bytes) { copy_by_lines<true>(to, from, bytes); }
+template <bool kStreaming>
+HWY_INLINE void copy_prefetched(std::byte* to, const std::byte* from, int64_t bytes) {
+  int64_t at = std::min(bytes, bytes_to_next_line(to));
+  copy_bytes(to, from, at);
+  for (; at + kColdLeadBytes < bytes; at += kLine) {
+    __builtin_prefetch(from + at + kColdLeadBytes);
+    copy_lines<kStreaming>(to + at, from + at, kLine);
+  }
+  copy_by_lines<kStreaming>(to + at, from + at, bytes - at);
+}
+
+// The source of a long stream is mostly cold, and otherwise the stores take longer than the loads.
+void stream(std::byte* to, const std::byte* from, int64_t bytes) {
+  prefetches_if_cold(bytes) ? copy_prefetched<true>(to, from, bytes) : copy_by_lines<true>(to, from, bytes);
+}
+void store_cold(std::byte* to, const std::byte* from, int64_t bytes) { copy_prefetched<false>(to, from, bytes); }
 void store(std::byte* to, const std::byte* from, int64_t bytes) { copy_by_lines<false>(to, from, bytes); }
 
 template <bool kStreaming>
@@ -93,7 +109,9 @@ void store_to_both(std::byte* first, std::byte* second, const std::byte* from, i
 
 void copy_in_turns(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
   constexpr int64_t kTurn = 2 * kStrandTurnBytes;  // Shorter runs of streams to several targets are slower.
+  const int64_t prefetched_end = prefetches_if_cold(bytes) ? bytes - kColdLeadBytes : 0;
   in_strands<kTurn>(shared_lines_of(bytes), kLongestStrandTurnBytes, [&](int64_t at, int64_t length) HWY_ATTR {
+    if (at + length <= prefetched_end) prefetch_lines(from + at + kColdLeadBytes, length);
     for (const auto [to, streaming] : targets) {
       if (to == from) continue;
       const int64_t start = bytes_to_next_line(to) + at;
@@ -115,6 +133,8 @@ HWY_INLINE void refill_by_lines(const Refill& refill, int64_t bytes) {
   const int64_t shared = shared_lines_of(bytes);
   const int64_t head = std::min(bytes, bytes_to_next_line(to));
   const int64_t kept_head = std::min(bytes, bytes_to_next_line(kept));
+  const bool is_cold = kStreaming && prefetches_if_cold(bytes);
+  const bool has_two_sources = kept != nullptr && kept_from != from;
   copy_bytes(to, buffer, head);
   for (int64_t at = 0; at < shared; at += kTurn) {
     const int64_t length = std::min(kTurn, shared - at);
@@ -122,7 +142,14 @@ HWY_INLINE void refill_by_lines(const Refill& refill, int64_t bytes) {
       // The processor's own fetching falls behind among so many runs. With both kinds of store, a shorter lead and no
       // claim on the cache are quicker.
       constexpr bool kMixes = kStreaming != kStreamsKept;
-      __builtin_prefetch(from + line + (kMixes ? 1024 : 4096), 0, kMixes ? 0 : 2);
+      if (is_cold) {
+        __builtin_prefetch(from + line + kColdLeadBytes);
+        if (has_two_sources) __builtin_prefetch(kept_from + line + kColdLeadBytes);
+        // It may come from a far core, which may be writing what follows it.
+        if (line + kColdLeadBytes / 2 < bytes) __builtin_prefetch(buffer + line + kColdLeadBytes / 2);
+      } else {
+        __builtin_prefetch(from + line + (kMixes ? 1024 : 4096), 0, kMixes ? 0 : 2);
+      }
       copy_lines<kStreaming>(to + head + line, buffer + head + line, kLine);
     }
     copy_lines<false>(buffer + at, from + at, length);
@@ -193,6 +220,8 @@ void stream_unfenced(std::byte* to, const std::byte* from, int64_t bytes) {
 }
 
 void copy_in_strands(std::byte* to, const std::byte* from, int64_t bytes) { MESHCOMM_DISPATCH(store)(to, from, bytes); }
+
+void copy_cold(std::byte* to, const std::byte* from, int64_t bytes) { MESHCOMM_DISPATCH(store_cold)(to, from, bytes); }
 
 void copy_long(std::byte* to, const std::byte* from, int64_t bytes) {
   if (stalls_string_copy(to, from)) return copy_in_strands(to, from, bytes);

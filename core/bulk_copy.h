@@ -22,6 +22,9 @@ inline void stream_bytes(std::byte* to, const std::byte* from, int64_t bytes) {
 // With ordinary stores. See in_strands(). The two ranges are apart.
 void copy_in_strands(std::byte* to, const std::byte* from, int64_t bytes);
 
+// With ordinary stores, prefetching the source. See kColdLeadBytes.
+void copy_cold(std::byte* to, const std::byte* from, int64_t bytes);
+
 inline int64_t bytes_to_next_line(const std::byte* place) {
   return static_cast<int64_t>(-reinterpret_cast<uintptr_t>(place) % 64);
 }

@@ -46,7 +46,7 @@ HWY_INLINE int64_t pick_vectors(D d, const Job job, int64_t at) {
     best_key = hn::Max(key, best_key);
   };
   for (; at + turn <= bytes; at += turn) {
-    if (kInPairs) prefetch_ahead(job.inputs, bytes, at, turn);
+    if (kInPairs) prefetch_ahead(job.inputs, bytes, at, turn, job.prefetches_cold_inputs);
     auto a = load_as<Bits>(d, job.inputs[0] + at), b = load_as<Bits>(d, job.inputs[0] + at + gap);
     auto a_key = winning_key<Format, kOp>(d, a), b_key = winning_key<Format, kOp>(d, b);
     for (size_t input = 1; input < job.inputs.size(); ++input) {

@@ -141,12 +141,6 @@ struct Float16 {
 using Float16 = SmallFloat<uint16_t, 10, true>;
 #endif
 
-// The vectors in which a format is reduced.
-template <class Format>
-HWY_INLINE auto reduction_tag(Format) {
-  return hn::ScalableTag<typename Format::Wide>();
-}
-
 template <class Format, class V>
 HWY_INLINE V add(Format, V a, V b) {
   return hn::Add(a, b);
@@ -208,9 +202,6 @@ HWY_INLINE void store_pair(BFloat16, D d, hn::Vec<D> low, hn::Vec<D> high, const
 }
 
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
-// Zen 4 converts wider vectors more slowly.
-HWY_INLINE auto reduction_tag(Float16) { return hn::CappedTag<float, 8>(); }
-
 // The same bits as an addition, which on Zen would queue for the units that convert.
 template <class V>
 HWY_INLINE V add(Float16, V a, V b) {

@@ -18,10 +18,13 @@ MemoryTraits traits_of_processor() {
   return {.usable_cache_bytes = reach,
           .gains_from_strands = is_before_zen4,
           .gains_from_prefetched_stamps = is_before_zen4 || is_zen4,
+          .gains_from_spare_lines = is_amd,
           .gains_from_cached_own_pieces = is_before_zen4 || is_zen4,
           .gains_from_spread_arenas = is_amd,
           .gains_from_joined_copies = is_before_zen4 || is_zen4,
-          .gains_from_dirtied_lines = is_zen4};
+          .gains_from_dirtied_lines = is_zen4,
+          .gains_from_cold_prefetches = is_amd && !is_before_zen4 && !is_zen4,
+          .gains_from_narrow_float16 = is_zen4};
 #else
   return {.usable_cache_bytes = reach};
 #endif

@@ -11,10 +11,13 @@ struct MemoryTraits {
   int64_t usable_cache_bytes;         // Of the last level.
   bool gains_from_strands;            // See in_strands().
   bool gains_from_prefetched_stamps;  // From taking a polled line back some steps before writing it.
+  bool gains_from_spare_lines;        // From that and repeating the line. See backends/shm/spare_lines.h.
   bool gains_from_cached_own_pieces;  // Beside streamed ones. See Collective::caches_own_piece.
   bool gains_from_spread_arenas;      // See suggest_address().
   bool gains_from_joined_copies;      // See joins_copies().
   bool gains_from_dirtied_lines;      // See dirty_lines().
+  bool gains_from_cold_prefetches;    // See kColdLeadBytes.
+  bool gains_from_narrow_float16;     // Zen 4 converts 8 lanes twice in less time than 16 once. Zen 5 does not.
 };
 
 extern MemoryTraits memory_traits;

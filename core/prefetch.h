@@ -1,5 +1,4 @@
-// Prefetching for the inputs of a reduction, which are mostly in other cores' caches. It helps all floats a little, and
-// small ones most: their kernels take so many instructions a line that they would fetch lines almost one by one.
+// Prefetching where the processor's own falls short.
 #pragma once
 
 #include <algorithm>
@@ -12,10 +11,18 @@
 
 namespace meshcomm::internal {
 
-// About what is reduced while a line comes from a far core.
+// About what is reduced while a line comes from a far core. It helps all floats a little, and small ones most: their
+// kernels take so many instructions a line that they would fetch lines almost one by one.
 inline constexpr int64_t kPrefetchLeadBytes = 1 << 10;
 // In a longer range, the processor's own fetching gets going.
 inline constexpr int64_t kPrefetchedBelowBytes = kStrandsFromBytes;
+
+// For a long source that is cold: in memory, or in a far core's cache. Zen 5 does not fetch far enough ahead of one by
+// itself. A source in a near cache is slower for this.
+inline constexpr int64_t kColdLeadBytes = 4 << 10;
+inline bool prefetches_if_cold(int64_t bytes) {
+  return bytes >= kPrefetchedBelowBytes && memory_traits.gains_from_cold_prefetches;
+}
 
 [[gnu::always_inline]] inline void prefetch_lines(const std::byte* from, int64_t bytes) {
   asm volatile("");  // Or GCC takes a function that only prefetches for one that does nothing, and drops its calls.
@@ -36,11 +43,14 @@ inline constexpr int64_t kPrefetchedBelowBytes = kStrandsFromBytes;
 // In each turn of a kernel, which takes `turn` bytes from `at`. It stops at the inputs' end, since another core may be
 // writing what follows. More than two inputs keep enough lines on their way, and are slower for it.
 template <class Inputs>
-[[gnu::always_inline]] inline void prefetch_ahead(const Inputs& inputs, int64_t bytes, int64_t at, int64_t turn) {
+[[gnu::always_inline]] inline void prefetch_ahead(const Inputs& inputs, int64_t bytes, int64_t at, int64_t turn,
+                                                  bool are_cold) {
   if constexpr (std::is_same_v<Inputs, TwoInputs>) {
-    const int64_t last = bytes < kPrefetchedBelowBytes ? bytes - kPrefetchLeadBytes - turn : -1;
+    const bool is_short = bytes < kPrefetchedBelowBytes;
+    const int64_t lead = is_short ? kPrefetchLeadBytes : kColdLeadBytes;
+    const int64_t last = is_short || are_cold ? bytes - lead - turn : -1;
     if (at > last) return;
-    for (const std::byte* const input : inputs) prefetch_lines(input + at + kPrefetchLeadBytes, turn);
+    for (const std::byte* const input : inputs) prefetch_lines(input + at + lead, turn);
   }
 }
 

@@ -54,6 +54,7 @@ struct Buffers {
   Outputs outputs;
   int64_t count;
   bool averages;
+  bool prefetches_cold_inputs = false;
 };
 
 // Reduces one vector of `d` at a time from element `at` for as long as they fit, and returns where it stopped.
@@ -81,7 +82,7 @@ HWY_INLINE int64_t reduce_pairs(D d, const Job job) {
   const int64_t end = job.count - job.count % (2 * pair);
   for (int64_t at = 0; at < end; at += 2 * pair) {
     const int64_t offset = at * Format::kBytes;
-    prefetch_ahead(job.inputs, job.count * Format::kBytes, offset, 2 * gap);
+    prefetch_ahead(job.inputs, job.count * Format::kBytes, offset, 2 * gap, job.prefetches_cold_inputs);
     hn::Vec<D> a, b, c, e;
     load_pair(Format(), d, job.inputs[0] + offset, a, b);
     load_pair(Format(), d, job.inputs[0] + offset + gap, c, e);
@@ -116,17 +117,25 @@ HWY_INLINE int64_t reduce_turns(D d, const Job job) {
   }
 }
 
+template <class Format, ReduceOp kOp, class D, class Job>
+HWY_INLINE void reduce_widened(D d, const Job job) {
+  const int64_t in_turns = reduce_turns<Format, kOp>(d, job);
+  if (in_turns == job.count) return;
+  const int64_t done = reduce_vectors<Format, kOp>(d, job, in_turns);
+  reduce_vectors<Format, kOp>(hn::CappedTag<typename Format::Wide, 1>(), job, done);
+}
+
 template <class Format, ReduceOp kOp, class Inputs, class Outputs>
-HWY_INLINE void reduce_buffers(Inputs inputs, Outputs outputs, int64_t count, bool averages) {
-  const Buffers<Inputs, Outputs> job{inputs, outputs, count, averages};
+HWY_INLINE void reduce_buffers(Inputs inputs, Outputs outputs, int64_t count, bool averages,
+                               bool prefetches_cold_inputs = false) {
+  const Buffers<Inputs, Outputs> job{inputs, outputs, count, averages, prefetches_cold_inputs};
   if constexpr (Format::kBytes <= 2 && (kOp == ReduceOp::min || kOp == ReduceOp::max)) {
     pick_extremes<Format, kOp>(job);
   } else {
-    const auto d = reduction_tag(Format());
-    const int64_t in_turns = reduce_turns<Format, kOp>(d, job);
-    if (in_turns == count) return;
-    const int64_t done = reduce_vectors<Format, kOp>(d, job, in_turns);
-    reduce_vectors<Format, kOp>(hn::CappedTag<typename Format::Wide, 1>(), job, done);
+    if constexpr (std::is_same_v<Format, Float16> && HWY_ARCH_X86 && HWY_MAX_BYTES > 32) {
+      if (memory_traits.gains_from_narrow_float16) return reduce_widened<Format, kOp>(hn::CappedTag<float, 8>(), job);
+    }
+    reduce_widened<Format, kOp>(hn::ScalableTag<typename Format::Wide>(), job);
   }
 }
 
@@ -145,11 +154,12 @@ HWY_INLINE void reduce_two(const Reduction& job) {
   std::array<std::byte*, kOutputs> starts;
   std::copy_n(job.outputs.begin(), kOutputs, starts.begin());
   const int64_t bytes = job.count * Format::kBytes;
+  const bool prefetches = job.prefetches_cold_inputs;
   in_strands(bytes, bytes, [=](int64_t at, int64_t length) HWY_ATTR {
     auto outputs = starts;
     for (std::byte*& output : outputs) output += at;
     reduce_buffers<Format, combining(kOp)>(TwoInputs{first + at, second + at}, outputs, length / Format::kBytes,
-                                           kOp == ReduceOp::avg);
+                                           kOp == ReduceOp::avg, prefetches);
   });
 }
 
@@ -167,7 +177,9 @@ template <class Format>
 void stream_sum(std::byte* to, const std::byte* first, const std::byte* second, int64_t bytes) {
   const hn::CappedTag<uint32_t, 16> d;  // So a block is whole turns.
   alignas(64) uint32_t block[kStreamedSumBlockBytes / sizeof(uint32_t)];
+  const bool prefetches = prefetches_if_cold(bytes);
   for (int64_t at = 0; at < bytes; at += kStreamedSumBlockBytes) {
+    if (prefetches) prefetch_ahead(TwoInputs{first, second}, bytes, at, kStreamedSumBlockBytes, true);
     const Buffers<TwoInputs, std::array<std::byte*, 1>> job{{first + at, second + at},
                                                             {reinterpret_cast<std::byte*>(block)},
                                                             kStreamedSumBlockBytes / Format::kBytes,
@@ -197,8 +209,8 @@ HWY_NOINLINE void reduce_blocks(const Reduction& job, Combine combine, Finish fi
   for (int64_t begin = 0; begin < job.count; begin += kBlock) {
     const int64_t length = std::min(kBlock, job.count - begin);
     if (job.inputs.size() == 2) {
-      prefetch_ahead(TwoInputs{job.inputs[0], job.inputs[1]}, job.count * sizeof(T), begin * sizeof(T),
-                     sizeof(results));
+      prefetch_ahead(TwoInputs{job.inputs[0], job.inputs[1]}, job.count * sizeof(T), begin * sizeof(T), sizeof(results),
+                     job.prefetches_cold_inputs);
     }
     for (size_t input = 0; input < job.inputs.size(); ++input) {
       const std::byte* const values = job.inputs[input] + begin * sizeof(T);
@@ -249,7 +261,9 @@ void reduce_complex(const Reduction& job) {
       return Complex{products[0] - products[1], products[2] + products[3]};
     });
   }
-  float_kernel<Native<Real>>(job.op)({job.inputs, job.outputs, 2 * job.count, job.dtype, job.op});
+  Reduction of_parts = job;
+  of_parts.count *= 2;
+  float_kernel<Native<Real>>(job.op)(of_parts);
 }
 
 // Calls `visit` with the format of a float that widens to float32.

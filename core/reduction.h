@@ -20,6 +20,7 @@ struct Reduction {
   int64_t count = 0;
   DType dtype = DType::float32;
   ReduceOp op = ReduceOp::sum;
+  bool prefetches_cold_inputs = false;  // See kColdLeadBytes.
 };
 
 // Kernels have code of their own for a pair.

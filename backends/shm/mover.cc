@@ -23,6 +23,8 @@ void Mover::reduce(absl::Span<const std::byte* const> inputs, absl::Span<const C
   if (inputs.size() == 2 && bytes < kPrefetchedBelowBytes) {
     for (const std::byte* const input : inputs) prefetch_start(input, bytes);
   }
+  const bool are_cold = inputs.size() == 2 && prefetches_input(bytes);
+  if (are_cold) bytes_read_cold_ += 2 * bytes;
   const int element_bits = std::countr_zero(static_cast<uint64_t>(size_of(job_.dtype)));
   const auto* const streamed = std::find_if(targets.begin(), targets.end(), std::mem_fn(&CopyTarget::streaming));
   const bool any_streams = streamed != targets.end();
@@ -51,8 +53,11 @@ void Mover::reduce(absl::Span<const std::byte* const> inputs, absl::Span<const C
   if (inputs.size() == 2 && targets.size() == 1) {
     done += stream_sum(streamed->data + done, inputs[0] + done, inputs[1] + done, bytes - done);
   }
-  in_strands<sizeof(passing)>(bytes - done, sizeof(passing),
-                              [&](int64_t at, int64_t length) { reduce_stretch(done + at, length); });
+  in_strands<sizeof(passing)>(bytes - done, sizeof(passing), [&](int64_t at, int64_t length) {
+    // A stretch is too short for its kernel to look so far ahead.
+    if (are_cold) prefetch_ahead(TwoInputs{inputs[0], inputs[1]}, bytes, done + at, length, true);
+    reduce_stretch(done + at, length);
+  });
   fence_streams();
 }
 

@@ -7,6 +7,7 @@
 #include "meshcomm/backends/shm/tuning.h"
 #include "meshcomm/core/bulk_copy.h"
 #include "meshcomm/core/few_bytes.h"
+#include "meshcomm/core/prefetch.h"
 #include "meshcomm/core/reduction.h"
 #include "meshcomm/core/strands.h"
 
@@ -16,6 +17,11 @@ namespace meshcomm::internal::shm {
 class Mover {
  public:
   explicit Mover(int members) : inputs_(members), outputs_(members) {}
+
+  // Before a long call, whether its inputs are likely to be cold. See kColdLeadBytes.
+  void expect_cold_inputs(bool are_cold) {
+    job_.prefetches_cold_inputs = are_cold && memory_traits.gains_from_cold_prefetches;
+  }
 
   void copy(std::byte* to, const std::byte* from, int64_t bytes, bool streaming = false) {
     if (to != from) count_copy(bytes, streaming);
@@ -44,6 +50,14 @@ class Mover {
     if (streaming || !beats_memcpy(bytes) || target == source) return copy(target, source, bytes, streaming);
     bytes_read_ += bytes;
     copy_in_strands(target, source, bytes);
+  }
+
+  // From the call's input into a slot or a tray.
+  void fill(std::byte* slot, SpacedBytes<const std::byte> from, int64_t bytes, bool streaming) {
+    if (streaming || from.spacing.has_gaps() || !prefetches_input(bytes)) return relay({slot}, from, bytes, streaming);
+    bytes_read_ += bytes;
+    bytes_read_cold_ += bytes;
+    copy_cold(slot, from.start + from.at, bytes);
   }
 
   // Out of a peer's slot or enclosure, which is spoilt if it `dirties`.
@@ -94,12 +108,15 @@ class Mover {
   int64_t bytes_read() const { return bytes_read_; }
   int64_t bytes_streamed() const { return bytes_streamed_; }
   int64_t bytes_dirtied() const { return bytes_dirtied_; }
+  int64_t bytes_read_cold() const { return bytes_read_cold_; }
 
  private:
   void count_copy(int64_t bytes, bool streaming) {
     bytes_read_ += bytes;
     if (streaming) bytes_streamed_ += bytes;
   }
+
+  bool prefetches_input(int64_t bytes) const { return job_.prefetches_cold_inputs && bytes >= kPrefetchedBelowBytes; }
 
   static bool beats_memcpy(int64_t bytes) {
     return goes_in_strands(bytes) ||
@@ -109,7 +126,7 @@ class Mover {
   // Returns how many of the bytes it did, which may be none.
   int64_t stream_sum(std::byte* to, const std::byte* first, const std::byte* second, int64_t bytes);
 
-  int64_t bytes_read_ = 0, bytes_streamed_ = 0, bytes_dirtied_ = 0;
+  int64_t bytes_read_ = 0, bytes_streamed_ = 0, bytes_dirtied_ = 0, bytes_read_cold_ = 0;
   ReduceKernel* kernel_ = nullptr;
   Reduction job_;
   std::vector<const std::byte*> inputs_;

@@ -61,7 +61,7 @@ absl::Status PipedCollectives::broadcast(const Collective& call) {
       call, whole, is_root, !is_root,
       [&](int64_t at, std::byte* slot) {
         const int64_t bytes = chunk_at(at, whole.chunk, call.own_bytes);
-        mover_.relay({slot}, {call.op->in + at}, bytes, call.far);
+        mover_.fill(slot, {call.op->in + at}, bytes, call.far);
         return bytes;
       },
       [&](int64_t at, uint64_t step) {
@@ -126,8 +126,7 @@ absl::Status PipedCollectives::scatter(const Collective& call) {
           const int64_t bytes = chunk_at(at, each.chunk, call.in.bytes(peer));
           has_holes |= bytes < each.chunk;
           if (bytes > 0)
-            mover_.relay({slot + each.chunk * place_of(peer, rank)}, {op.in + call.in.offset(peer) + at}, bytes,
-                         call.far);
+            mover_.fill(slot + each.chunk * place_of(peer, rank), {op.in + call.in.offset(peer) + at}, bytes, call.far);
         }
         return has_holes ? 0 : each.slot_bytes;
       },

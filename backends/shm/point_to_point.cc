@@ -65,6 +65,7 @@ absl::Status PointToPoint::advance_together(absl::Span<const FlatOp> batch) {
   }
   for (const int index : active_) side_of(*messages_[index].op).last_in_batch = kNone;
   streaming_ = outgrows_cache(2 * total_bytes);
+  mover_.expect_cold_inputs(streaming_);
 
   const auto list_awaited = [&](std::vector<GroupRank>& awaited) {
     for (const int index : active_) {
@@ -164,8 +165,8 @@ void PointToPoint::advance_send(Message& message) {
   } else if (message.phase == Phase::piping) {
     if (side.chunks >= lane.chunks_read.load(std::memory_order_acquire) + kSlots) return;
     const int64_t bytes = std::min(chunk_bytes(message.bytes, kChunks), message.bytes - message.moved);
-    mover_.relay({endpoint_.own_port().send_slots[side.chunks % kSlots]}, {op.in, op.in_spacing, message.moved}, bytes,
-                 side.distance.is_far());
+    mover_.fill(endpoint_.own_port().send_slots[side.chunks % kSlots], {op.in, op.in_spacing, message.moved}, bytes,
+                side.distance.is_far());
     lane.chunks_written.store(++side.chunks, std::memory_order_release);
     message.moved += bytes;
     if (message.moved == message.bytes) message.phase = Phase::awaiting_peer;

@@ -43,8 +43,8 @@ class ShmCommunicator final : public Communicator {
   }
 
   Cost cost() const {
-    return {steps_.taken(), mover_.bytes_read(), mover_.bytes_streamed(), steps_.bytes_prefetched(),
-            mover_.bytes_dirtied()};
+    return {steps_.taken(),         mover_.bytes_read(),     mover_.bytes_streamed(), steps_.bytes_prefetched(),
+            mover_.bytes_dirtied(), mover_.bytes_read_cold()};
   }
 
  private:
@@ -124,11 +124,14 @@ class ShmCommunicator final : public Communicator {
     const bool must_meet = measures || has_root(op.kind) || choice.trial != nullptr;
     if (!counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers(call_, choice.copies_twice, must_meet));
     const bool is_mapped = mapped_.can_run(call_);
-    const bool minds_distance = choice.minds_distance || !is_mapped;
+    const bool prefetches_if_far =
+        is_mapped && endpoint_.size() == 2 && is_reduction(op.kind) && prefetches_if_cold(call_.largest);
+    const bool minds_distance = choice.minds_distance || !is_mapped || prefetches_if_far;
     if (measures && (minds_distance || wants_distance_)) distance_.measure(port_across().trail);
     if (measures) wants_distance_ = false;
     if (minds_distance && Distance::is_due(++calls_minding_distance_, 0)) wants_distance_ = true;
     call_.far = distance_.is_far();
+    mover_.expect_cold_inputs(call_.streaming || (prefetches_if_far && call_.far));
     if (choice.trial != nullptr) return run_timed(*choice.trial, is_mapped);
     return is_mapped ? mapped_.run(call_) : run_unmapped();
   }

@@ -31,6 +31,7 @@ struct Cost {
   int64_t bytes_streamed;    // By its copies.
   int64_t bytes_prefetched;  // Of its own slots.
   int64_t bytes_dirtied;     // Of its peers' slots and enclosures.
+  int64_t bytes_read_cold;   // Prefetched as such, by its reductions and its filling of slots.
 };
 Cost cost_so_far(const Communicator& communicator);
 

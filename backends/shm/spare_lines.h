@@ -12,7 +12,7 @@
 namespace meshcomm::internal::shm {
 
 inline bool gains_from_spare_lines(const Endpoint& endpoint) {
-  return memory_traits.gains_from_prefetched_stamps && !endpoint.is_crowded();
+  return memory_traits.gains_from_spare_lines && !endpoint.is_crowded();
 }
 
 template <class Lines, class Fill>

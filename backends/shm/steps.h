@@ -190,8 +190,8 @@ class Steps {
   Endpoint& endpoint_;
   std::array<Slot*, kSlots> own_slots_ = {};
   std::atomic<uint64_t>& consumed_ = endpoint_.own_port().consumed;
-  const bool prefetches_stamps_ = memory_traits.gains_from_prefetched_stamps;
   const bool uses_spares_ = endpoint_.size() == 2 && gains_from_spare_lines(endpoint_);
+  const bool prefetches_stamps_ = uses_spares_ || memory_traits.gains_from_prefetched_stamps;
   uint64_t fingerprint_ = 0;
   uint64_t next_ = 0, call_start_ = 0, claimable_below_ = kSlots, last_call_sent_ = 0;
   std::vector<uint64_t> consumed_by_;  // At least this much, for each peer.

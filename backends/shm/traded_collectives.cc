@@ -78,8 +78,8 @@ void TradedCollectives::deal(const Collective& call, int64_t at, int tray) {
     const int peer = endpoint_.after(distance);
     const int64_t bytes = chunk_at(at, trays_.bytes(), call.in.bytes(peer));
     if (bytes == 0 || refills(call, peer, at - turn_bytes())) continue;
-    mover_.relay({trays_.own(tray, peer)}, call.in.place(call.op->in, call.op->in_spacing, peer, at), bytes,
-                 bypasses_caches(call));
+    mover_.fill(trays_.own(tray, peer), call.in.place(call.op->in, call.op->in_spacing, peer, at), bytes,
+                bypasses_caches(call));
   }
 }
 
@@ -213,7 +213,7 @@ absl::Status TradedCollectives::reduce_in_two_phases(const Collective& call) {
       const int peer = endpoint_.after(distance);
       const int64_t at = start_of(round, peer);
       if (!deals_early(round - kTrays, peer))
-        mover_.relay({trays_.own(round % kTrays, peer)}, {op.in + at}, bytes_at(at), false);
+        mover_.fill(trays_.own(round % kTrays, peer), {op.in + at}, bytes_at(at), false);
     }
     steps_.publish(step);
     return absl::OkStatus();

@@ -27,6 +27,9 @@ assert len(sending) == 2 and all(code.count("prefetchw") >= 4 for code in sendin
 (refill,) = [code for name, code in moving if "::refill_lines(" in name]
 assert "prefetcht1" in refill and "prefetchnta" in refill
 
+for copy in ("stream", "store_cold", "copy_in_turns", "refill_lines"):
+    assert any("prefetcht0" in code for name, code in moving if f"N_AVX2::{copy}(" in name), copy
+
 # The kinds all_reduce, reduce and reduce_scatter.
 reducing = [(name, code) for name, code in publishing if re.search(r"OpKind\)[124]>", name)]
 assert len(reducing) == 6, [name for name, _ in reducing]

@@ -68,7 +68,7 @@ TEST_CASE("messages of every form follow each other both ways, near or far", "[c
     internal::memory_traits = traits;
     shm::far_nanoseconds = found;
   };
-  internal::memory_traits.gains_from_prefetched_stamps = true;
+  internal::memory_traits.gains_from_spare_lines = true;
   internal::memory_traits.gains_from_dirtied_lines = GENERATE(false, true);
   shm::far_nanoseconds = GENERATE(false, true) ? -1 : INFINITY;
   on_ranks(2, exchange_at_random);
@@ -77,14 +77,14 @@ TEST_CASE("messages of every form follow each other both ways, near or far", "[c
 TEST_CASE("messages arrive when one rank or neither uses spare lines", "[cpu][one host]") {
   Job job{2};
   const int gaining_ranks = GENERATE(0, 1);
-  job.before_joining = [=](int rank) { internal::memory_traits.gains_from_prefetched_stamps = rank < gaining_ranks; };
+  job.before_joining = [=](int rank) { internal::memory_traits.gains_from_spare_lines = rank < gaining_ranks; };
   on_ranks(job, exchange_at_random);
 }
 
 // With nothing to work out in between, the two are in step, and an envelope is found on any of its lines.
 TEST_CASE("a value goes back and forth, as one rank or the other falls behind", "[cpu][one host]") {
   const absl::Cleanup restore = [traits = internal::memory_traits] { internal::memory_traits = traits; };
-  internal::memory_traits.gains_from_prefetched_stamps = true;
+  internal::memory_traits.gains_from_spare_lines = true;
   on_ranks(2, [](const World& world) {
     const ProcessGroup group = world.group();
     const int rank = world.rank().value();

@@ -344,6 +344,25 @@ TEST_CASE("only a far pair tries two copies of what outgrows a core's own cache"
   CHECK(costs[0].bytes_read + costs[1].bytes_read == (kCalls + (far ? CopyTrial::kCallsEachWay : 0)) * kBytes);
 }
 
+TEST_CASE("inputs are prefetched as cold only once they outgrow the cache, or are reduced from a far core's") {
+  constexpr int64_t kBytes = 1 << 20;
+  const bool far = GENERATE(false, true), outgrows = GENERATE(false, true), gains = GENERATE(false, true);
+  const auto restore = pretend(far);
+  memory_traits.gains_from_cold_prefetches = gains;
+  memory_traits.gains_from_joined_copies = false;
+  if (outgrows) memory_traits.usable_cache_bytes = kBytes;
+  // It takes two calls to find the distance.
+  const auto in_third_call = [&](OpKind kind, bool in_arenas) {
+    return costs_of(3, kind, 2, kBytes, in_arenas)[0].bytes_read_cold -
+           costs_of(2, kind, 2, kBytes, in_arenas)[0].bytes_read_cold;
+  };
+  CHECK(in_third_call(OpKind::all_reduce, true) == (gains && (outgrows || far) ? kBytes : 0));
+  // Half is dealt out, and then two halves are summed.
+  CHECK(in_third_call(OpKind::all_reduce, false) == (gains && outgrows ? kBytes / 2 + kBytes : 0));
+  // To a far reader it is streamed.
+  CHECK(in_third_call(OpKind::broadcast, false) == (gains && outgrows && !far ? kBytes : 0));
+}
+
 TEST_CASE("a pair streams once a call outgrows the cache, but for an all_gather's own piece up to twice that") {
   constexpr int64_t kPiece = 1 << 20;
   const bool gains = GENERATE(false, true);

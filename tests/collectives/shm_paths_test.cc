@@ -42,7 +42,7 @@ TEST_CASE("every operation is right on both sides of each path's threshold", "[c
 TEST_CASE("a pair's calls of every short length are right, whichever of the two use spare stamps", "[cpu][one host]") {
   Job job{2};
   const int gaining_ranks = GENERATE(0, 1, 2);
-  job.before_joining = [=](int rank) { internal::memory_traits.gains_from_prefetched_stamps = rank < gaining_ranks; };
+  job.before_joining = [=](int rank) { internal::memory_traits.gains_from_spare_lines = rank < gaining_ranks; };
   on_ranks(job, [](const World& world) {
     uint64_t seed = 0;
     for (int64_t bytes = 0; bytes <= shm::kLine + 1; ++bytes) {
@@ -65,7 +65,7 @@ TEST_CASE("a pair's calls of every short length are right, whichever of the two 
 TEST_CASE("a pair's small calls are right back to back, as one or the other falls behind", "[cpu][one host]") {
   // Not in before_joining, so that the ranks can be threads under ThreadSanitizer.
   const absl::Cleanup restore = [traits = internal::memory_traits] { internal::memory_traits = traits; };
-  internal::memory_traits.gains_from_prefetched_stamps = true;
+  internal::memory_traits.gains_from_spare_lines = true;
   on_ranks(2, [](const World& world) {
     const ProcessGroup group = world.group();
     const int rank = world.rank().value();
@@ -140,7 +140,8 @@ TEST_CASE("trays are refilled again and again, by every member or by one", "[cpu
   job.before_joining = [=](int rank) {
     internal::memory_traits = {.usable_cache_bytes = streams ? 0 : int64_t{1} << 40,
                                .gains_from_strands = rank == 0,
-                               .gains_from_joined_copies = rank == 0 || !only_one};
+                               .gains_from_joined_copies = rank == 0 || !only_one,
+                               .gains_from_cold_prefetches = rank == 1};
   };
   on_ranks(job, [](const World& world) {
     const int64_t rows = (2 * shm::kTrays + 2) * shm::kSlotBytes / (world.size() - 1) / 4 + 3;
@@ -294,6 +295,7 @@ TEST_CASE("every operation is right when ranks differ in their caches and in how
     internal::memory_traits.gains_from_strands = rank != far_rank;
     internal::memory_traits.gains_from_joined_copies = rank != far_rank;
     internal::memory_traits.gains_from_dirtied_lines = rank != far_rank;
+    internal::memory_traits.gains_from_cold_prefetches = rank == far_rank || rank == 0;
     shm::far_nanoseconds = rank == far_rank ? 0 : INFINITY;
   };
   on_ranks(job, [](const World& world) {

@@ -16,13 +16,13 @@ constexpr uint64_t kFingerprint = uint64_t{1} << 32;
 
 class Members {
  public:
-  // One for each entry, which says whether its processor gains from prefetched stamps.
+  // One for each entry, which says whether its processor gains from spare lines and prefetched stamps.
   explicit Members(const std::vector<bool>& gains, bool crowded = false) {
     const absl::Cleanup restore = [traits = memory_traits] { memory_traits = traits; };
     const int size = static_cast<int>(gains.size());
     const auto segment = VALUE(SharedMemory::map(VALUE(create_segment(size))));
     for (int rank = 0; rank < size; ++rank) {
-      memory_traits.gains_from_prefetched_stamps = gains[rank];
+      memory_traits.gains_from_spare_lines = memory_traits.gains_from_prefetched_stamps = gains[rank];
       Endpoint& endpoint = endpoints_.emplace_back(
           Membership{GroupRank(rank), segment, nullptr, std::vector<std::shared_ptr<SharedMemory>>(size), crowded},
           monitor_);

@@ -123,18 +123,21 @@ TEST_CASE("copies in strands, through a buffer and to several targets are exact,
     Bytes source = original, earlier = random_bytes(kRoom, 2);
     for (const int64_t length : {int64_t{0}, int64_t{1}, int64_t{64}, int64_t{127}, int64_t{128}, int64_t{1100},
                                  kLong - 1, kLong + 64, 2 * kLong + 191}) {
+      const int64_t room = length + 2 * internal::kLongestStrandTurnBytes;
       for (int offset = 0; offset < 64; offset += 7) {
         const auto expect_copied = [&](const Bytes& target, int at) {
-          Bytes expected(kRoom);
+          Bytes expected(room);
           std::copy_n(original.begin() + 3, length, expected.begin() + at);
           EXPECT(target == expected);
         };
-        Bytes stored(kRoom);
-        internal::copy_in_strands(raw(stored) + offset, raw(source) + 3, length);
-        expect_copied(stored, offset);
+        for (const auto copy : {internal::copy_in_strands, internal::copy_cold, internal::stream_bytes}) {
+          Bytes stored(room);
+          copy(raw(stored) + offset, raw(source) + 3, length);
+          expect_copied(stored, offset);
+        }
         for (const auto& [streaming, caches_kept] : {std::pair{false, false}, {true, false}, {true, true}}) {
           for (const bool keeps : {false, true}) {
-            Bytes emptied(kRoom), buffer(kRoom), kept(kRoom);
+            Bytes emptied(room), buffer(room), kept(room);
             std::copy_n(earlier.begin(), length, buffer.begin());
             const Bytes expected = buffer;
             internal::Refill refill{raw(emptied) + offset, raw(buffer), raw(source) + 3};
@@ -146,7 +149,7 @@ TEST_CASE("copies in strands, through a buffer and to several targets are exact,
             expect_copied(buffer, 0);
             if (keeps) expect_copied(kept, 64 - offset);
           }
-          Bytes emptied(kRoom), buffer(kRoom), kept(kRoom);
+          Bytes emptied(room), buffer(room), kept(room);
           internal::empty_and_refill(
               {raw(emptied), raw(buffer), raw(earlier), raw(kept) + offset, raw(source) + 3, caches_kept}, length,
               streaming);
@@ -154,7 +157,7 @@ TEST_CASE("copies in strands, through a buffer and to several targets are exact,
           EXPECT(std::equal(earlier.begin(), earlier.begin() + length, buffer.begin()));
         }
         for (const int streams : {0, 1, 3}) {
-          Bytes first(kRoom), second(kRoom);
+          Bytes first(room), second(room);
           internal::copy_to_each({{raw(first) + offset, streams > 0},
                                   {raw(source) + 3, streams > 1},
                                   {raw(second) + 64 - offset, streams > 2}},
@@ -164,7 +167,7 @@ TEST_CASE("copies in strands, through a buffer and to several targets are exact,
           EXPECT(source == original);
         }
         for (const int in_place : {-1, 0, 1}) {
-          Bytes first(kRoom), second(kRoom);
+          Bytes first(room), second(room);
           internal::copy_to_each({{in_place == 0 ? raw(source) + 3 : raw(first) + offset, false},
                                   {in_place == 1 ? raw(source) + 3 : raw(second) + 64 - offset, false}},
                                  raw(source) + 3, length);

@@ -130,7 +130,8 @@ void check_two(std::array<Bytes, 2> pairs, DType dtype, ReduceOp op, Read read, 
   const int64_t count = std::ssize(first) / size_of(dtype);
   const Bytes result = reduce({first, second}, dtype, op);
   Bytes alone(first.size());
-  internal::reduce_on_cpu({{raw(first), raw(second)}, {raw(alone)}, count, dtype, op});
+  internal::reduce_on_cpu(
+      {{raw(first), raw(second)}, {raw(alone)}, count, dtype, op, internal::memory_traits.gains_from_cold_prefetches});
   for (int64_t at = 0; at < count; ++at) {
     const auto total = combine<Accumulator>(read(first, at), read(second, at), op);
     const double expected = round(op == ReduceOp::avg ? total / 2 : total);
