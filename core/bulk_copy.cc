@@ -124,16 +124,16 @@ void copy_in_turns(absl::Span<const CopyTarget> targets, const std::byte* from, 
   }
 }
 
-template <bool kStreaming, bool kStreamsKept>
+template <bool kStreaming, bool kStreamsKept, bool kIsCold = false>
 HWY_INLINE void refill_by_lines(const Refill& refill, int64_t bytes) {
   // A load waits for a recent store to the same place in any other page, and a stream takes long. In shorter turns,
   // one copy's stores hold up the next one's loads, and a target just ahead of a source costs several times as much.
-  constexpr int64_t kTurn = kStreaming ? 1024 : 512;
+  // Zen 5 minds that less than long bursts of prefetches.
+  constexpr int64_t kTurn = kIsCold ? 256 : kStreaming ? 1024 : 512;
   const auto [to, buffer, from, kept, kept_from, caches_kept] = refill;
   const int64_t shared = shared_lines_of(bytes);
   const int64_t head = std::min(bytes, bytes_to_next_line(to));
   const int64_t kept_head = std::min(bytes, bytes_to_next_line(kept));
-  const bool is_cold = kStreaming && prefetches_if_cold(bytes);
   const bool has_two_sources = kept != nullptr && kept_from != from;
   copy_bytes(to, buffer, head);
   for (int64_t at = 0; at < shared; at += kTurn) {
@@ -142,9 +142,9 @@ HWY_INLINE void refill_by_lines(const Refill& refill, int64_t bytes) {
       // The processor's own fetching falls behind among so many runs. With both kinds of store, a shorter lead and no
       // claim on the cache are quicker.
       constexpr bool kMixes = kStreaming != kStreamsKept;
-      if (is_cold) {
-        __builtin_prefetch(from + line + kColdLeadBytes);
-        if (has_two_sources) __builtin_prefetch(kept_from + line + kColdLeadBytes);
+      if constexpr (kIsCold) {
+        __builtin_prefetch(from + line + kColdLeadBytes, 0, 0);
+        if (has_two_sources) __builtin_prefetch(kept_from + line + kColdLeadBytes, 0, 0);
         // It may come from a far core, which may be writing what follows it.
         if (line + kColdLeadBytes / 2 < bytes) __builtin_prefetch(buffer + line + kColdLeadBytes / 2);
       } else {
@@ -163,6 +163,7 @@ HWY_INLINE void refill_by_lines(const Refill& refill, int64_t bytes) {
 void refill_lines(const Refill& refill, int64_t bytes, bool streaming) {
   if (!streaming) return refill_by_lines<false, false>(refill, bytes);
   if (refill.kept != nullptr && refill.caches_kept) return refill_by_lines<true, false>(refill, bytes);
+  if (prefetches_if_cold(bytes)) return refill_by_lines<true, true, true>(refill, bytes);
   refill_by_lines<true, true>(refill, bytes);
 }
 
