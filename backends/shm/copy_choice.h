@@ -44,12 +44,13 @@ class CopyChoice {
   }
 
   Choice for_pushes(const Collective& call, bool is_far) {
-    // Calls on plain memory would use up a trial and tell it nothing.
-    const std::byte* const buffer = call.op->out != nullptr ? call.op->out : call.op->in;
-    if (call.streaming || endpoint_.offset_of(buffer) == kUnmapped) return {};
-    // A longer one has left a near reader's own cache. Timing it would only risk a wrong verdict.
+    if (call.streaming) return {};
+    // A long piece has left a near reader's own cache. Timing it would only risk a wrong verdict.
     const bool is_long = !is_slow_to_take_back(call.largest / 2);
-    if (is_long && !is_far) return {.minds_distance = true};
+    // Calls on plain memory would use up a trial and tell it nothing. Both members must still mind the distance alike,
+    // or they would sample it in different calls.
+    const std::byte* const buffer = call.op->out != nullptr ? call.op->out : call.op->in;
+    if (endpoint_.offset_of(buffer) == kUnmapped || (is_long && !is_far)) return {.minds_distance = is_long};
     const OpKind kind = call.op->kind;
     const auto doublings = std::bit_width(static_cast<uint64_t>(call.largest / (2 * kMappedFromBytes)));
     CopyTrial& trial = trials_[static_cast<int>(kind)][std::min<size_t>(doublings, kLengths - 1)];

@@ -1,6 +1,10 @@
 #include "meshcomm/backends/shm/copy_trial.h"
 
+#include "absl/cleanup/cleanup.h"
+#include "meshcomm/backends/shm/copy_choice.h"
+#include "tests/collectives/plain_monitor.h"
 #include "tests/support/catch.h"
+#include "tests/support/checks.h"
 
 namespace meshcomm::internal::shm {
 namespace {
@@ -53,6 +57,22 @@ TEST_CASE("a trial that did not see both ways goes back to one copy") {
   CHECK(second_copies(trial, [&](bool) { trial.note_time(true, 1); }) == kTried);
   CHECK(second_copies(trial, 4, 1) == kTried + kUsual);
   CHECK(second_copies(trial, [](bool) {}) == kTried);
+}
+
+TEST_CASE("whether a member minds the distance does not depend on where its own buffer is, or on the distance") {
+  const absl::Cleanup restore = [traits = memory_traits] { memory_traits = traits; };
+  memory_traits.gains_from_dirtied_lines = true;
+  const auto segment = VALUE(SharedMemory::map(VALUE(create_segment(2))));
+  const auto arena = VALUE(SharedMemory::map(VALUE(SharedMemory::create("test", 1 << 20))));
+  PlainMonitor monitor;
+  const Endpoint endpoint({GroupRank(1), segment, std::make_shared<Arena>(arena), {arena, arena}}, monitor);
+  CopyChoice choice(endpoint, kSlotBytes);
+  std::byte plain{};
+  const FlatOp op{.kind = OpKind::gather, .in = GENERATE(false, true) ? arena->data() : &plain};
+  for (const bool is_far : {false, true}) {
+    CHECK(!choice.choose({.op = &op, .largest = kStaysWithReaderUpToBytes}, is_far).minds_distance);
+    CHECK(choice.choose({.op = &op, .largest = 4 * kStaysWithReaderUpToBytes}, is_far).minds_distance);
+  }
 }
 
 }  // namespace
