@@ -6,7 +6,8 @@
 namespace meshcomm::internal {
 namespace {
 
-// What helps one Zen can cost another half of its speed. Processors that were never timed get the plainest way.
+// What helps one Zen can cost another half of its speed. Later ones are taken for Zen 5, and other makers' processors,
+// which were never timed, get the plainest way.
 MemoryTraits traits_of_processor() {
   // Not sysconf(), which on AMD adds up the caches of the whole socket.
   const int64_t reach = cache_reach("/sys/devices/system/cpu/cpu0/cache/index3/size");

@@ -52,7 +52,8 @@ class Floor {
     auto* const from = static_cast<std::byte*>(in.data());
     auto* const to = static_cast<std::byte*>(out.data());
     const int64_t half = std::max(in.nbytes(), out.nbytes()) / 2;
-    mover_.expect_cold_inputs(internal::outgrows_cache(8 * half));  // As for a pair's all_reduce.
+    mover_.expect_cold_inputs(
+        internal::outgrows_cache((operation == "all_reduce" ? 8 : 6) * half));  // As the library counts.
     if (operation == "broadcast") {
       mover_.relay({to + (1 - root) * half}, {from + root * half}, half, streaming);
     } else if (operation == "all_gather") {

@@ -25,9 +25,12 @@ sending = [code for name, code in moving if re.search(r"run_kind<.*OpKind\)8>", 
 assert len(sending) == 2 and all(code.count("prefetchw") >= 4 for code in sending)
 
 (refill,) = [code for name, code in moving if "::refill_lines(" in name]
-assert "prefetcht1" in refill and "prefetchnta" in refill
+assert "prefetcht1" in refill
+# The loop with both kinds of store has one prefetch. In the cold loop, that of the tray follows.
+assert re.search(r"prefetchnta.*\n(?:(?!.*prefetch).*\n){6}", refill)
+assert re.search(r"prefetchnta.*\n(?:.*\n){0,5}.*prefetcht0", refill)
 
-for copy in ("stream", "store_cold", "copy_in_turns", "refill_lines"):
+for copy in ("stream", "store_cold", "copy_in_turns"):
     assert any("prefetcht0" in code for name, code in moving if f"N_AVX2::{copy}(" in name), copy
 
 # The kinds all_reduce, reduce and reduce_scatter.

@@ -32,15 +32,15 @@ inline void with_and_without_strands(const std::function<void()>& check) {
   }
 }
 
-// Each trait that changes a loop is both on and off.
+// With the loops of Zen 4, Zen 5 and Zen 3.
 inline void in_each_way(const std::function<void()>& check) {
   with_and_without_strands([&] {
     internal::MemoryTraits& traits = internal::memory_traits;
-    traits.gains_from_narrow_float16 = traits.gains_from_strands;
     for (const bool prefetches : {false, true}) {
       if (prefetches && traits.gains_from_strands) break;  // No processor gains from both.
       const Context context(prefetches ? "prefetching cold sources" : "not prefetching cold sources");
       traits.gains_from_cold_prefetches = prefetches;
+      traits.gains_from_narrow_float16 = !prefetches && !traits.gains_from_strands;
       on_each_target(check);
     }
   });
