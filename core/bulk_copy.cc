@@ -163,7 +163,8 @@ HWY_INLINE void refill_by_lines(const Refill& refill, int64_t bytes) {
 void refill_lines(const Refill& refill, int64_t bytes, bool streaming) {
   if (!streaming) return refill_by_lines<false, false>(refill, bytes);
   if (refill.kept != nullptr && refill.caches_kept) return refill_by_lines<true, false>(refill, bytes);
-  if (prefetches_if_cold(bytes)) return refill_by_lines<true, true, true>(refill, bytes);
+  const bool is_cold = memory_traits.gains_from_cold_fills && prefetches_if_cold(bytes);
+  if (is_cold) return refill_by_lines<true, true, true>(refill, bytes);
   refill_by_lines<true, true>(refill, bytes);
 }
 

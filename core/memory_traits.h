@@ -15,9 +15,13 @@ struct MemoryTraits {
   bool gains_from_cached_own_pieces;  // Beside streamed ones. See Collective::caches_own_piece.
   bool gains_from_spread_arenas;      // See suggest_address().
   bool gains_from_joined_copies;      // See joins_copies().
+  bool gains_from_early_deals;        // From refilling the trays of a long all_reduce or reduce while emptying them.
   bool gains_from_dirtied_lines;      // See dirty_lines().
   bool gains_from_cold_prefetches;    // See kColdLeadBytes.
   bool gains_from_narrow_float16;     // Zen 4 converts 8 lanes twice in less time than 16 once. Zen 5 does not.
+  bool gains_from_cold_fills;         // From those prefetches in filling a slot or tray too. They slow Sapphire Rapids.
+  bool gains_from_demoted_payloads;   // See demote_lines().
+  double far_nanoseconds = 85;        // A line that takes longer is on a far core. About one fetch from memory.
 };
 
 extern MemoryTraits memory_traits;

@@ -17,8 +17,8 @@ inline constexpr int64_t kPrefetchLeadBytes = 1 << 10;
 // In a longer range, the processor's own fetching gets going.
 inline constexpr int64_t kPrefetchedBelowBytes = kStrandsFromBytes;
 
-// For a long source that is cold: in memory, or in a far core's cache. Zen 5 does not fetch far enough ahead of one by
-// itself. A source in a near cache is slower for this.
+// For a long source that is cold: in memory, or in a far core's cache. Zen 5 and Sapphire Rapids do not fetch far
+// enough ahead of one by themselves. A source in a near cache is slower for this.
 inline constexpr int64_t kColdLeadBytes = 4 << 10;
 inline bool prefetches_if_cold(int64_t bytes) {
   return bytes >= kPrefetchedBelowBytes && memory_traits.gains_from_cold_prefetches;
@@ -33,6 +33,15 @@ inline bool prefetches_if_cold(int64_t bytes) {
 [[gnu::always_inline]] inline void take_lines_back(const void* from, int64_t bytes) {
   asm volatile("");
   for (int64_t at = 0; at < bytes; at += kLine) __builtin_prefetch(static_cast<const std::byte*>(from) + at, 1);
+}
+
+// Moves lines that were just written out to the shared cache, where another core finds them sooner than in this one's.
+// A processor without the instruction takes it for one that does nothing.
+[[gnu::always_inline]] inline void demote_lines([[maybe_unused]] const std::byte* from,
+                                                [[maybe_unused]] int64_t bytes) {
+#ifdef __x86_64__
+  for (int64_t at = 0; at < bytes; at += kLine) asm volatile("cldemote %0" : : "m"(from[at]));
+#endif
 }
 
 // Before a kernel runs, for the lines that it does not prefetch itself.

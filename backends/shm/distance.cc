@@ -7,7 +7,6 @@
 #include "meshcomm/core/hash.h"
 
 namespace meshcomm::internal::shm {
-double far_nanoseconds = 85;  // About one fetch from memory.
 
 // In one of 64 orders at random, none with a steady stride, so that no prefetcher can follow.
 void Distance::lay_trail(Trail& own) {
@@ -32,7 +31,7 @@ double Distance::nanoseconds_a_hop(const Trail& theirs) {
 }
 
 void Distance::measure(const Trail& theirs) {
-  const bool far = nanoseconds_a_hop(theirs) > far_nanoseconds;
+  const bool far = nanoseconds_a_hop(theirs) > memory_traits.far_nanoseconds;
   // An interrupt can spoil one sample.
   if (far == std::exchange(last_was_far_, far)) far_ = far;
 }

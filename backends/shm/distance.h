@@ -8,9 +8,6 @@
 
 namespace meshcomm::internal::shm {
 
-// A line that takes longer to fetch is on a far core. Only tests change it.
-extern double far_nanoseconds;
-
 // Whether a peer's core is so far from this one that chunks should go to it through memory.
 //
 // An ordinary store to a slot first takes the line back from its last reader. Between cores that share a cache that

@@ -18,7 +18,8 @@ class Mailbox {
       : out_(endpoint.lane(endpoint.rank(), peer)),
         in_(endpoint.lane(peer, endpoint.rank())),
         distance_(endpoint.own_port(), endpoint.port(peer)),
-        uses_spares_(gains_from_spare_lines(endpoint)) {}
+        uses_spares_(gains_from_spare_lines(endpoint)),
+        is_crowded_(endpoint.is_crowded()) {}
 
   static bool encloses(int64_t bytes) { return bytes <= kEnclosedUpToBytes; }
 
@@ -44,6 +45,7 @@ class Mailbox {
     mover.relay({out_.enclosures[place]}, {op.in, op.in_spacing}, bytes, is_far);
     longest_enclosures_[place] = std::max(longest_enclosures_[place], bytes);
     post(op.fingerprint, [=](std::byte* was_streamed) { *was_streamed = std::byte{is_far}; });
+    if (!is_far && !is_crowded_) mover.hand_over(out_.enclosures[place], bytes);
     // The next message is often as long. See Steps::prepare_to_write().
     if (!is_far && is_free(sent_)) take_lines_back(out_.enclosures[next], std::min(bytes, longest_enclosures_[next]));
   }
@@ -107,7 +109,7 @@ class Mailbox {
   Lane& out_;
   Lane& in_;
   ShortCallDistance distance_;
-  const bool uses_spares_;
+  const bool uses_spares_, is_crowded_;
   uint64_t sent_ = 0, received_ = 0;
   uint64_t delivered_ = 0;  // The peer has received at least this many.
   std::array<int64_t, kEnvelopes> longest_enclosures_ = {};

@@ -54,7 +54,8 @@ class Mover {
 
   // From the call's input into a slot or a tray.
   void fill(std::byte* slot, SpacedBytes<const std::byte> from, int64_t bytes, bool streaming) {
-    if (streaming || from.spacing.has_gaps() || !prefetches_input(bytes)) return relay({slot}, from, bytes, streaming);
+    const bool is_cold = memory_traits.gains_from_cold_fills && prefetches_input(bytes);
+    if (streaming || from.spacing.has_gaps() || !is_cold) return relay({slot}, from, bytes, streaming);
     bytes_read_ += bytes;
     bytes_read_cold_ += bytes;
     copy_cold(slot, from.start + from.at, bytes);
@@ -73,6 +74,14 @@ class Mover {
   void dirty(std::byte* slot, int64_t bytes) {
     bytes_dirtied_ += bytes;
     dirty_lines(slot, bytes);
+  }
+
+  // After a short payload is published to its only reader, which has a core of its own.
+  void hand_over(const std::byte* payload, int64_t bytes, bool is_traded = false) {
+    const int64_t longest = is_traded ? kDemotedTrayUpToBytes : kDemotedUpToBytes;
+    if (!memory_traits.gains_from_demoted_payloads || bytes > longest) return;
+    bytes_demoted_ += bytes;
+    demote_lines(payload, bytes);
   }
 
   void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
@@ -109,6 +118,7 @@ class Mover {
   int64_t bytes_streamed() const { return bytes_streamed_; }
   int64_t bytes_dirtied() const { return bytes_dirtied_; }
   int64_t bytes_read_cold() const { return bytes_read_cold_; }
+  int64_t bytes_demoted() const { return bytes_demoted_; }
 
  private:
   void count_copy(int64_t bytes, bool streaming) {
@@ -126,7 +136,7 @@ class Mover {
   // Returns how many of the bytes it did, which may be none.
   int64_t stream_sum(std::byte* to, const std::byte* first, const std::byte* second, int64_t bytes);
 
-  int64_t bytes_read_ = 0, bytes_streamed_ = 0, bytes_dirtied_ = 0, bytes_read_cold_ = 0;
+  int64_t bytes_read_ = 0, bytes_streamed_ = 0, bytes_dirtied_ = 0, bytes_read_cold_ = 0, bytes_demoted_ = 0;
   ReduceKernel* kernel_ = nullptr;
   Reduction job_;
   std::vector<const std::byte*> inputs_;

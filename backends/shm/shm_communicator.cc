@@ -43,8 +43,8 @@ class ShmCommunicator final : public Communicator {
   }
 
   Cost cost() const {
-    return {steps_.taken(),         mover_.bytes_read(),     mover_.bytes_streamed(), steps_.bytes_prefetched(),
-            mover_.bytes_dirtied(), mover_.bytes_read_cold()};
+    return {steps_.taken(),         mover_.bytes_read(),      mover_.bytes_streamed(), steps_.bytes_prefetched(),
+            mover_.bytes_dirtied(), mover_.bytes_read_cold(), mover_.bytes_demoted()};
   }
 
  private:

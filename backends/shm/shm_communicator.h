@@ -32,6 +32,7 @@ struct Cost {
   int64_t bytes_prefetched;  // Of its own slots.
   int64_t bytes_dirtied;     // Of its peers' slots and enclosures.
   int64_t bytes_read_cold;   // Prefetched as such, by its reductions and its filling of slots.
+  int64_t bytes_demoted;     // Of its own slots, trays and enclosures.
 };
 Cost cost_so_far(const Communicator& communicator);
 

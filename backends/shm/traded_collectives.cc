@@ -204,7 +204,8 @@ absl::Status TradedCollectives::reduce_in_two_phases(const Collective& call) {
 
   // Whether collecting a round from `peer` also deals out the next round that the tray will carry.
   const auto deals_early = [&](int64_t round, int peer) {
-    return joins_copies(chunk) && round >= 0 && needs_result(rank) && bytes_at(start_of(round + kTrays, peer)) == chunk;
+    return memory_traits.gains_from_early_deals && chunk >= kStrandsFromBytes && round >= 0 && needs_result(rank) &&
+           bytes_at(start_of(round + kTrays, peer)) == chunk;
   };
 
   const auto deal_out = [&](int64_t round, uint64_t step) {

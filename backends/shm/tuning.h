@@ -19,6 +19,10 @@ inline constexpr int64_t kLoopedPastBytes = 2 << 10, kLoopedBelowBytes = 8 << 10
 // From here on, streaming a piece to a far reader saves more than its fence costs.
 inline constexpr int64_t kStreamedFarFromBytes = 3 << 10;
 
+// Up to here, demoting a payload saves its reader more than it costs its writer. One that trades has a tray to
+// read meanwhile.
+inline constexpr int64_t kDemotedUpToBytes = 4 << 10, kDemotedTrayUpToBytes = 2 << 10;
+
 // From here on, copying once pays for the two extra steps that show the buffers and hand them back.
 inline constexpr int64_t kMappedFromBytes = 8 << 10;
 

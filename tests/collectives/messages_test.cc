@@ -64,13 +64,10 @@ void exchange_at_random(const World& world) {
 
 TEST_CASE("messages of every form follow each other both ways, near or far", "[cpu][one host]") {
   // Not in before_joining, so that the ranks can be threads under ThreadSanitizer.
-  const absl::Cleanup restore = [traits = internal::memory_traits, found = shm::far_nanoseconds] {
-    internal::memory_traits = traits;
-    shm::far_nanoseconds = found;
-  };
+  const absl::Cleanup restore = [traits = internal::memory_traits] { internal::memory_traits = traits; };
   internal::memory_traits.gains_from_spare_lines = true;
   internal::memory_traits.gains_from_dirtied_lines = GENERATE(false, true);
-  shm::far_nanoseconds = GENERATE(false, true) ? -1 : INFINITY;
+  internal::memory_traits.far_nanoseconds = GENERATE(false, true) ? -1 : INFINITY;
   on_ranks(2, exchange_at_random);
 }
 

@@ -70,10 +70,8 @@ auto pretend(bool far, bool gains_from_dirtied_lines = false) {
   const MemoryTraits traits = memory_traits;
   memory_traits.usable_cache_bytes = 32 << 20;
   memory_traits.gains_from_dirtied_lines = gains_from_dirtied_lines;
-  return absl::MakeCleanup([traits, found = std::exchange(far_nanoseconds, far ? -1 : INFINITY)] {
-    memory_traits = traits;
-    far_nanoseconds = found;
-  });
+  memory_traits.far_nanoseconds = far ? -1 : INFINITY;
+  return absl::MakeCleanup([traits] { memory_traits = traits; });
 }
 
 // The busiest member's, for one call.
@@ -348,8 +346,10 @@ TEST_CASE("inputs are prefetched as cold only once they outgrow the cache, or ar
   constexpr int64_t kBytes = 1 << 20;
   const bool far = GENERATE(false, true), outgrows = GENERATE(false, true), gains = GENERATE(false, true);
   const auto restore = pretend(far);
+  const bool in_fills = GENERATE(false, true);
   memory_traits.gains_from_cold_prefetches = gains;
-  memory_traits.gains_from_joined_copies = false;
+  memory_traits.gains_from_cold_fills = in_fills;
+  memory_traits.gains_from_early_deals = false;
   if (outgrows) memory_traits.usable_cache_bytes = kBytes;
   // It takes two calls to find the distance.
   const auto in_third_call = [&](OpKind kind, bool in_arenas) {
@@ -358,9 +358,31 @@ TEST_CASE("inputs are prefetched as cold only once they outgrow the cache, or ar
   };
   CHECK(in_third_call(OpKind::all_reduce, true) == (gains && (outgrows || far) ? kBytes : 0));
   // Half is dealt out, and then two halves are summed.
-  CHECK(in_third_call(OpKind::all_reduce, false) == (gains && outgrows ? kBytes / 2 + kBytes : 0));
+  CHECK(in_third_call(OpKind::all_reduce, false) == (gains && outgrows ? (in_fills ? kBytes / 2 : 0) + kBytes : 0));
   // To a far reader it is streamed.
-  CHECK(in_third_call(OpKind::broadcast, false) == (gains && outgrows && !far ? kBytes : 0));
+  CHECK(in_third_call(OpKind::broadcast, false) == (gains && in_fills && outgrows && !far ? kBytes : 0));
+}
+
+TEST_CASE("only a short payload is demoted, for one near reader with a core of its own") {
+  const bool gains = GENERATE(false, true), crowded = GENERATE(false, true), far = GENERATE(false, true);
+  const auto restore = pretend(far);
+  memory_traits.gains_from_demoted_payloads = gains;
+  for (const OpKind kind : {OpKind::broadcast, OpKind::all_reduce, OpKind::send}) {
+    const int64_t longest = kind == OpKind::all_reduce ? kDemotedTrayUpToBytes : kDemotedUpToBytes;
+    for (const int64_t bytes : {kBesideNumberBytes, kLine, longest, longest + 1}) {
+      constexpr int kCalls = 2 * Distance::kCallsForEachSample;  // It takes two samples to find a reader far.
+      const Cost cost = costs_of_calls(2, bytes, crowded, [&](int rank, std::byte* buffer, auto run) {
+        FlatOp op{.kind = kind, .in = buffer, .out = buffer, .count = bytes};
+        if (kind == OpKind::send && rank == 0) op.peer = GroupRank(1);
+        if (kind == OpKind::send && rank == 1) op.kind = OpKind::recv;
+        for (int call = 0; call < kCalls; ++call) run(op);
+      })[0];
+      const bool demotes = gains && !crowded && bytes >= kLine && bytes <= longest;
+      INFO(name_of(kind) << " of " << bytes);
+      CHECK((cost.bytes_streamed > 0) == (far && kind != OpKind::all_reduce && bytes >= kStreamedFarFromBytes));
+      CHECK(cost.bytes_demoted == (demotes ? kCalls * bytes - cost.bytes_streamed : 0));
+    }
+  }
 }
 
 TEST_CASE("a pair streams once a call outgrows the cache, but for an all_gather's own piece up to twice that") {
@@ -370,7 +392,8 @@ TEST_CASE("a pair streams once a call outgrows the cache, but for an all_gather'
   for (const OpKind kind : {OpKind::all_gather, OpKind::all_to_all}) {
     for (const bool in_arenas : {false, true}) {
       const auto streamed_with = [&](int64_t cache_bytes) {
-        memory_traits = {.usable_cache_bytes = cache_bytes, .gains_from_cached_own_pieces = gains};
+        memory_traits = {
+            .usable_cache_bytes = cache_bytes, .gains_from_cached_own_pieces = gains, .far_nanoseconds = INFINITY};
         return cost_of(kind, 2, kPiece, in_arenas).bytes_streamed;
       };
       const int64_t footprint = (kind == OpKind::all_gather ? 6 : 8) * kPiece;

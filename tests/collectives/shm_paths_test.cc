@@ -42,7 +42,10 @@ TEST_CASE("every operation is right on both sides of each path's threshold", "[c
 TEST_CASE("a pair's calls of every short length are right, whichever of the two use spare stamps", "[cpu][one host]") {
   Job job{2};
   const int gaining_ranks = GENERATE(0, 1, 2);
-  job.before_joining = [=](int rank) { internal::memory_traits.gains_from_spare_lines = rank < gaining_ranks; };
+  job.before_joining = [=](int rank) {
+    internal::memory_traits.gains_from_spare_lines = rank < gaining_ranks;
+    internal::memory_traits.gains_from_demoted_payloads = rank == 0;
+  };
   on_ranks(job, [](const World& world) {
     uint64_t seed = 0;
     for (int64_t bytes = 0; bytes <= shm::kLine + 1; ++bytes) {
@@ -105,11 +108,12 @@ TEST_CASE("operations of any number of chunks follow each other on the trays", "
   // Those that stream refill their trays early, and among two or three so do those that join copies.
   const int streaming_ranks = GENERATE(0, 1, 4);
   job.before_joining = [streaming_ranks](int rank) {
-    shm::far_nanoseconds = rank == 1 ? -1 : INFINITY;
     const bool streams = rank < streaming_ranks;
     if (streams) internal::memory_traits = {.usable_cache_bytes = 0};
+    internal::memory_traits.far_nanoseconds = rank == 1 ? -1 : INFINITY;
     internal::memory_traits.gains_from_strands = !streams || rank % 2 == 1;
     internal::memory_traits.gains_from_joined_copies = !streams || rank > 0;
+    internal::memory_traits.gains_from_early_deals = !streams || rank > 0;
   };
   on_ranks(job, [](const World& world) {
     constexpr OpKind kKinds[] = {OpKind::all_to_all, OpKind::reduce_scatter, OpKind::all_gather, OpKind::all_reduce,
@@ -141,7 +145,9 @@ TEST_CASE("trays are refilled again and again, by every member or by one", "[cpu
     internal::memory_traits = {.usable_cache_bytes = streams ? 0 : int64_t{1} << 40,
                                .gains_from_strands = rank == 0,
                                .gains_from_joined_copies = rank == 0 || !only_one,
-                               .gains_from_cold_prefetches = rank == 1};
+                               .gains_from_early_deals = rank == 0 || !only_one,
+                               .gains_from_cold_prefetches = rank == 1,
+                               .gains_from_cold_fills = rank == 1};
   };
   on_ranks(job, [](const World& world) {
     const int64_t rows = (2 * shm::kTrays + 2) * shm::kSlotBytes / (world.size() - 1) / 4 + 3;
@@ -167,11 +173,11 @@ TEST_CASE("pieces arrive whole as calls outgrow the cache, whether or not a memb
   Job job{GENERATE(2, 3)};
   const int caching_ranks = GENERATE(1, 3);
   job.before_joining = [=](int rank) {
-    shm::far_nanoseconds = rank == 0 && caching_ranks > 1 ? -1 : INFINITY;
     internal::memory_traits = {.usable_cache_bytes = kCacheBytes,
                                .gains_from_strands = rank < 2,
                                .gains_from_cached_own_pieces = rank < caching_ranks,
                                .gains_from_joined_copies = rank < 2};
+    internal::memory_traits.far_nanoseconds = rank == 0 && caching_ranks > 1 ? -1 : INFINITY;
   };
   on_ranks(job, [](const World& world) {
     const int64_t size = world.size();
@@ -201,7 +207,7 @@ TEST_CASE("pieces arrive whole as calls outgrow the cache, whether or not a memb
 TEST_CASE("a mapped reduce_scatter is right on both sides of a tray's length", "[cpu][one host]") {
   Job job{2};
   job.before_joining = [](int) {
-    shm::far_nanoseconds = INFINITY;
+    internal::memory_traits.far_nanoseconds = INFINITY;
     internal::memory_traits.gains_from_dirtied_lines = false;
   };
   on_ranks(job, [](const World& world) {
@@ -214,13 +220,10 @@ TEST_CASE("a mapped reduce_scatter is right on both sides of a tray's length", "
 
 TEST_CASE("a pair's calls are right when readers dirty the slots", "[cpu][one host]") {
   // Not in before_joining, so that the ranks can be threads under ThreadSanitizer.
-  const absl::Cleanup restore = [traits = internal::memory_traits, found = shm::far_nanoseconds] {
-    internal::memory_traits = traits;
-    shm::far_nanoseconds = found;
-  };
+  const absl::Cleanup restore = [traits = internal::memory_traits] { internal::memory_traits = traits; };
   internal::memory_traits.gains_from_dirtied_lines = true;
   if (GENERATE(false, true)) internal::memory_traits.usable_cache_bytes = 0;
-  shm::far_nanoseconds = INFINITY;
+  internal::memory_traits.far_nanoseconds = INFINITY;
   on_ranks(2, [](const World& world) {
     constexpr int64_t kLengths[] = {shm::kInlineUpToBytes, shm::kMappedFromBytes, 5 * shm::kSmallestChunkBytes};
     std::mt19937_64 random(2);
@@ -270,7 +273,7 @@ TEST_CASE("every operation is right when it outgrows the cache", "[cpu]") {
 
 TEST_CASE("short pipelined calls are right before and after a rank finds its readers far", "[cpu][one host]") {
   Job job{GENERATE(2, 3)};
-  job.before_joining = [](int rank) { shm::far_nanoseconds = rank == 2 ? INFINITY : -1; };
+  job.before_joining = [](int rank) { internal::memory_traits.far_nanoseconds = rank == 2 ? INFINITY : -1; };
   on_ranks(job, [](const World& world) {
     constexpr OpKind kKinds[] = {OpKind::broadcast, OpKind::gather,     OpKind::scatter,
                                  OpKind::reduce,    OpKind::all_gather, OpKind::all_reduce};
@@ -294,9 +297,11 @@ TEST_CASE("every operation is right when ranks differ in their caches and in how
     if (rank != 1) internal::memory_traits.usable_cache_bytes = 0;
     internal::memory_traits.gains_from_strands = rank != far_rank;
     internal::memory_traits.gains_from_joined_copies = rank != far_rank;
+    internal::memory_traits.gains_from_early_deals = rank != far_rank;
     internal::memory_traits.gains_from_dirtied_lines = rank != far_rank;
     internal::memory_traits.gains_from_cold_prefetches = rank == far_rank || rank == 0;
-    shm::far_nanoseconds = rank == far_rank ? 0 : INFINITY;
+    internal::memory_traits.gains_from_cold_fills = rank == 0;
+    internal::memory_traits.far_nanoseconds = rank == far_rank ? 0 : INFINITY;
   };
   on_ranks(job, [](const World& world) {
     uint64_t seed = 0;

@@ -39,7 +39,7 @@ inline void in_each_way(const std::function<void()>& check) {
     for (const bool prefetches : {false, true}) {
       if (prefetches && traits.gains_from_strands) break;  // No processor gains from both.
       const Context context(prefetches ? "prefetching cold sources" : "not prefetching cold sources");
-      traits.gains_from_cold_prefetches = prefetches;
+      traits.gains_from_cold_prefetches = traits.gains_from_cold_fills = prefetches;
       traits.gains_from_narrow_float16 = !prefetches && !traits.gains_from_strands;
       on_each_target(check);
     }
