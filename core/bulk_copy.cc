@@ -171,30 +171,40 @@ void refill_lines(const Refill& refill, int64_t bytes, bool streaming) {
 // The processor's own prefetcher does not follow rows at an odd stride.
 HWY_INLINE int64_t rows_to_prefetch(int64_t row_bytes) { return 1 + 2048 / row_bytes; }
 
-void short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis rows, int64_t rows_to_come) {
-  const hn::CappedTag<uint8_t, kShortestRowBytes / 2> d;
+// In turns of one vector or two, which are at most the shortest row.
+template <int kVectors>
+HWY_INLINE void copy_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis rows,
+                          int64_t rows_to_come) {
+  const hn::CappedTag<uint8_t, kShortestRowBytes / kVectors> d;
   const auto vector = static_cast<int64_t>(hn::Lanes(d));
+  const int64_t turn = kVectors * vector;
   int64_t ahead = rows_to_prefetch(row_bytes) * rows.from_stride;
   // Past the last row may be pages that were never touched, where a prefetch takes longer than copying a row.
   const int64_t prefetching_rows = rows.length + rows_to_come - rows_to_prefetch(row_bytes);
-  const auto copy_two = [&](int64_t at) HWY_ATTR {
-    __builtin_prefetch(from + at + ahead + 2 * vector - 1);
+  const auto copy_turn = [&](int64_t at) HWY_ATTR {
+    __builtin_prefetch(from + at + ahead + turn - 1);
     const auto* const source = reinterpret_cast<const uint8_t*>(from + at);
     const auto first = hn::LoadU(d, source);
-    const auto second = hn::LoadU(d, source + vector);
+    const auto second = hn::LoadU(d, source + turn - vector);
     hn::StoreU(first, d, reinterpret_cast<uint8_t*>(to + at));
-    hn::StoreU(second, d, reinterpret_cast<uint8_t*>(to + at + vector));
+    if constexpr (kVectors == 2) hn::StoreU(second, d, reinterpret_cast<uint8_t*>(to + at + vector));
   };
   for (int64_t row = 0; row < rows.length; ++row, to += rows.to_stride, from += rows.from_stride) {
     if (row >= prefetching_rows) ahead = 0;
     __builtin_prefetch(from + ahead);
     // The ends overlap the middle, whose stores are aligned.
-    copy_two(0);
-    const int64_t last = row_bytes - 2 * vector;
-    int64_t at = 2 * vector - static_cast<int64_t>(reinterpret_cast<uintptr_t>(to) % vector);
-    for (; at < last; at += 2 * vector) copy_two(at);
-    copy_two(last);
+    copy_turn(0);
+    const int64_t last = row_bytes - turn;
+    int64_t at = turn - static_cast<int64_t>(reinterpret_cast<uintptr_t>(to) % vector);
+    for (; at < last; at += turn) copy_turn(at);
+    copy_turn(last);
   }
+}
+
+void short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis rows, int64_t rows_to_come) {
+  if (HWY_MAX_BYTES == kLine && memory_traits.gains_from_wide_rows)
+    return copy_rows<1>(to, from, row_bytes, rows, rows_to_come);
+  copy_rows<2>(to, from, row_bytes, rows, rows_to_come);
 }
 
 void stream_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis rows) {

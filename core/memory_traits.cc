@@ -18,6 +18,8 @@ MemoryTraits traits_of_processor() {
             .gains_from_spare_lines = true,
             .gains_from_early_deals = true,
             .gains_from_cold_prefetches = true,
+            .gains_from_warm_prefetches = true,
+            .gains_from_wide_rows = true,
             .gains_from_demoted_payloads = true,
             .far_nanoseconds = 250};  // Twice what it takes within a socket, where streaming to a reader is slower.
   }

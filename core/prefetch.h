@@ -18,7 +18,7 @@ inline constexpr int64_t kPrefetchLeadBytes = 1 << 10;
 inline constexpr int64_t kPrefetchedBelowBytes = kStrandsFromBytes;
 
 // For a long source that is cold: in memory, or in a far core's cache. Zen 5 and Sapphire Rapids do not fetch far
-// enough ahead of one by themselves. A source in a near cache is slower for this.
+// enough ahead of one by themselves. On Zen 5, a source in a near cache is slower for this.
 inline constexpr int64_t kColdLeadBytes = 4 << 10;
 inline bool prefetches_if_cold(int64_t bytes) {
   return bytes >= kPrefetchedBelowBytes && memory_traits.gains_from_cold_prefetches;

@@ -20,7 +20,8 @@ class Mover {
 
   // Before a long call, whether its inputs are likely to be cold. See kColdLeadBytes.
   void expect_cold_inputs(bool are_cold) {
-    job_.prefetches_cold_inputs = are_cold && memory_traits.gains_from_cold_prefetches;
+    job_.prefetches_cold_inputs =
+        memory_traits.gains_from_cold_prefetches && (are_cold || memory_traits.gains_from_warm_prefetches);
   }
 
   void copy(std::byte* to, const std::byte* from, int64_t bytes, bool streaming = false) {

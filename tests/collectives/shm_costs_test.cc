@@ -349,7 +349,7 @@ TEST_CASE("inputs are prefetched as cold only once they outgrow the cache, or ar
   const bool in_fills = GENERATE(false, true);
   memory_traits.gains_from_cold_prefetches = gains;
   memory_traits.gains_from_cold_fills = in_fills;
-  memory_traits.gains_from_early_deals = false;
+  memory_traits.gains_from_early_deals = memory_traits.gains_from_warm_prefetches = false;
   if (outgrows) memory_traits.usable_cache_bytes = kBytes;
   // It takes two calls to find the distance.
   const auto in_third_call = [&](OpKind kind, bool in_arenas) {
@@ -361,6 +361,17 @@ TEST_CASE("inputs are prefetched as cold only once they outgrow the cache, or ar
   CHECK(in_third_call(OpKind::all_reduce, false) == (gains && outgrows ? (in_fills ? kBytes / 2 : 0) + kBytes : 0));
   // To a far reader it is streamed.
   CHECK(in_third_call(OpKind::broadcast, false) == (gains && in_fills && outgrows && !far ? kBytes : 0));
+}
+
+TEST_CASE("where warm inputs gain from prefetching, a long reduction of two has them prefetched at any distance") {
+  const auto restore = pretend(false);
+  memory_traits.gains_from_cold_prefetches = memory_traits.gains_from_warm_prefetches = true;
+  memory_traits.gains_from_cold_fills = false;
+  constexpr int64_t kBytes = 1 << 20;
+  for (const bool in_arenas : {false, true}) {
+    CHECK(cost_of(OpKind::all_reduce, 2, kBytes, in_arenas).bytes_read_cold == kBytes);
+    CHECK(cost_of(OpKind::broadcast, 2, kBytes, in_arenas).bytes_read_cold == 0);
+  }
 }
 
 TEST_CASE("only a short payload is demoted, for one near reader with a core of its own") {

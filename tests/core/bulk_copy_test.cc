@@ -11,6 +11,8 @@ namespace meshcomm::test {
 namespace {
 
 TEST_CASE("short rows are copied exactly, and nothing between them is touched") {
+  const absl::Cleanup restore = [traits = internal::memory_traits] { internal::memory_traits = traits; };
+  internal::memory_traits.gains_from_wide_rows = GENERATE(false, true);
   on_each_target([] {
     Bytes source = random_bytes(3300, 1);
     for (int64_t row = internal::kShortestRowBytes; row <= internal::kLongestShortRowBytes;
