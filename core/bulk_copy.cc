@@ -185,7 +185,7 @@ HWY_INLINE void copy_rows(std::byte* to, const std::byte* from, int64_t row_byte
     __builtin_prefetch(from + at + ahead + turn - 1);
     const auto* const source = reinterpret_cast<const uint8_t*>(from + at);
     const auto first = hn::LoadU(d, source);
-    const auto second = hn::LoadU(d, source + turn - vector);
+    [[maybe_unused]] const auto second = kVectors == 2 ? hn::LoadU(d, source + vector) : first;
     hn::StoreU(first, d, reinterpret_cast<uint8_t*>(to + at));
     if constexpr (kVectors == 2) hn::StoreU(second, d, reinterpret_cast<uint8_t*>(to + at + vector));
   };

@@ -19,8 +19,8 @@ struct MemoryTraits {
   bool gains_from_dirtied_lines;      // See dirty_lines().
   bool gains_from_cold_prefetches;    // See kColdLeadBytes.
   bool gains_from_narrow_float16;     // Zen 4 converts 8 lanes twice in less time than 16 once. Zen 5 does not.
-  bool gains_from_cold_fills;         // From those prefetches in filling a slot or tray too. They slow Sapphire Rapids.
-  bool gains_from_warm_prefetches;    // From treating every long input to a reduction as cold.
+  bool gains_from_cold_fills;         // From copy_cold() and the cold loop of refills, which slow Sapphire Rapids.
+  bool gains_from_warm_prefetches;    // From treating a reduction's long inputs as cold, wherever they are.
   bool gains_from_wide_rows;          // From copying short rows in vectors of a whole line.
   bool gains_from_demoted_payloads;   // See demote_lines().
   double far_nanoseconds = 85;        // A line that takes longer is on a far core. About one fetch from memory.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "meshcomm/core/hash.h"
+#include "meshcomm/core/memory_traits.h"
 
 namespace meshcomm::internal::shm {
 

@@ -364,14 +364,24 @@ TEST_CASE("inputs are prefetched as cold only once they outgrow the cache, or ar
 }
 
 TEST_CASE("where warm inputs gain from prefetching, a long reduction of two has them prefetched at any distance") {
-  const auto restore = pretend(false);
+  const auto restore = pretend(GENERATE(false, true));
   memory_traits.gains_from_cold_prefetches = memory_traits.gains_from_warm_prefetches = true;
   memory_traits.gains_from_cold_fills = false;
+  constexpr int kCalls = 3;  // It takes two to find the distance.
   constexpr int64_t kBytes = 1 << 20;
   for (const bool in_arenas : {false, true}) {
-    CHECK(cost_of(OpKind::all_reduce, 2, kBytes, in_arenas).bytes_read_cold == kBytes);
-    CHECK(cost_of(OpKind::broadcast, 2, kBytes, in_arenas).bytes_read_cold == 0);
+    CHECK(costs_of(kCalls, OpKind::all_reduce, 2, kBytes, in_arenas)[0].bytes_read_cold == kCalls * kBytes);
+    CHECK(costs_of(kCalls, OpKind::broadcast, 2, kBytes, in_arenas)[0].bytes_read_cold == 0);
   }
+}
+
+TEST_CASE("a slot with several readers is not demoted") {
+  const auto restore = pretend(false);
+  memory_traits.gains_from_demoted_payloads = true;
+  const std::vector<Cost> costs = costs_of_calls(3, kLine, false, [](int, std::byte* buffer, auto run) {
+    run({.kind = OpKind::broadcast, .in = buffer, .out = buffer, .count = kLine});
+  });
+  CHECK(costs[0].bytes_demoted == 0);
 }
 
 TEST_CASE("only a short payload is demoted, for one near reader with a core of its own") {
