@@ -10,8 +10,8 @@ namespace meshcomm::internal {
 // A TaskQueue with a server, which starts with the first task. Dropping it finishes those that are left.
 class ProgressThread {
  public:
-  explicit ProgressThread(std::shared_ptr<std::atomic<bool>> failure_seen = {})
-      : queue_(std::make_shared<TaskQueue>(std::move(failure_seen))) {}
+  explicit ProgressThread(std::shared_ptr<std::atomic<bool>> failure_seen = {}, WaitHabit habit = WaitHabit())
+      : queue_(std::make_shared<TaskQueue>(std::move(failure_seen), habit)) {}
   ProgressThread(const ProgressThread&) = delete;
   ~ProgressThread() {
     if (!thread_.joinable()) return;

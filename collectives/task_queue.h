@@ -22,7 +22,8 @@ class TaskQueue : public std::enable_shared_from_this<TaskQueue> {
   using Task = absl::AnyInvocable<absl::Status()>;
 
   // `failure_seen`, if given, is set when a Work's wait returns an error.
-  explicit TaskQueue(std::shared_ptr<std::atomic<bool>> failure_seen) : failure_seen_(std::move(failure_seen)) {}
+  explicit TaskQueue(std::shared_ptr<std::atomic<bool>> failure_seen, WaitHabit habit = WaitHabit())
+      : failure_seen_(std::move(failure_seen)), habit_(habit) {}
 
   // Whether the caller is inside a task, of any queue.
   static bool is_in_task();

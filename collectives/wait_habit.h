@@ -18,6 +18,8 @@ class WaitHabit {
   static constexpr std::chrono::microseconds kAtOnce{5}, kHandOver{10}, kLongestKept{1000};
   static constexpr int kFewestWaits = 8;  // A thread's timed sleep can overrun by about so many handovers.
 
+  explicit WaitHabit(Clock::duration at_once = kAtOnce) : at_once_(at_once) {}
+
   // Returns for how long to keep the work.
   Clock::duration note_start(Clock::time_point now) {
     if (has_left_work_alone(now)) prompt_waits_ = 0;
@@ -41,9 +43,10 @@ class WaitHabit {
 
  private:
   bool has_left_work_alone(Clock::time_point now) const {
-    return unawaited_since_ && now - *unawaited_since_ > kAtOnce;
+    return unawaited_since_ && now - *unawaited_since_ > at_once_;
   }
 
+  Clock::duration at_once_;
   int prompt_waits_ = 0;  // In a row.
   std::optional<Clock::time_point> unawaited_since_;
 };

@@ -84,7 +84,8 @@ TEST_CASE("a task runs after one that its waiter was in when the server looked")
 }
 
 TEST_CASE("the server holds back for a caller that waits at once") {
-  ProgressThread thread;
+  // Under a sanitizer, a slow processor cannot get from a push to its wait within the usual limit.
+  ProgressThread thread({}, WaitHabit(20 * WaitHabit::kAtOnce));
   // A busy machine can break the habit, but not every time. It can only make a task later.
   int held_in_a_row = 0;
   for (int round = 0; round < 1000 && held_in_a_row < 10; ++round) {
