@@ -73,6 +73,10 @@ absl::Status GroupHealth::fail(absl::Status cause) {
   return status();
 }
 
+void GroupHealth::await_notice() {
+  for (cuda::Backoff backoff; !failed() && backoff.waited() < kNoticeTime;) backoff.pause();
+}
+
 absl::Status GroupHealth::report_lost(GroupRank peer) {
   const GlobalRank member = roster_.member(peer);
   const std::string call = current_call(peer);
@@ -81,9 +85,7 @@ absl::Status GroupHealth::report_lost(GroupRank peer) {
   if (answer.ok() && !decode_status(*answer).ok()) return fail(decode_status(*answer));
   absl::Status departure = world_.control->peer_status(member);
   // If it left because this very group failed, the notice of that is on its way from the member that found it.
-  if (absl::StrContains(departure.message(), roster_.describe())) {
-    for (cuda::Backoff backoff; !failed() && backoff.waited() < kNoticeTime;) backoff.pause();
-  }
+  if (absl::StrContains(departure.message(), roster_.describe())) await_notice();
   if (departure.ok()) departure = absl::UnavailableError(name(peer) + kStillThere);
   return fail(with_context(departure, call));
 }
@@ -112,6 +114,8 @@ absl::Status GroupHealth::report_disagreement(GroupRank peer, Chain chain) {
         collective ? "Every member must make the same calls in the same order."
                    : "A recv must match the oldest send that is waiting for it.")));
   }
+  // The peer may have dropped the group on a third member's notice, which shows both calls and is on its way here too.
+  if (theirs.empty()) await_notice();
   return fail(absl::FailedPreconditionError(absl::StrCat(current_call(peer), ": ", name(roster_.rank()), " and ",
                                                          name(peer), " disagree about this call or an earlier one.")));
 }

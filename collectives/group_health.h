@@ -46,6 +46,7 @@ class GroupHealth final : public GroupMonitor {
 
  private:
   bool take(const absl::Status& cause, bool tell_members);
+  void await_notice();  // Briefly, of a failure that another member found.
   std::string name(GroupRank member) const { return world_.control->describe(roster_.member(member)); }
 
   WorldContext& world_;
