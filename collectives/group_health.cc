@@ -17,8 +17,6 @@ namespace {
 
 constexpr char kStillThere[] = " left without making this call: it dropped the group or closed its world.";
 
-constexpr absl::Duration kNoticeTime = absl::Milliseconds(250);
-
 absl::Time answer_deadline() { return absl::Now() + kAnswerTime; }
 
 struct PastCall {

@@ -10,6 +10,9 @@
 
 namespace meshcomm::internal {
 
+// How long a member waits to hear of a failure that another may have found.
+inline constexpr absl::Duration kNoticeTime = absl::Milliseconds(250);
+
 // A group's first failure, and the enquiries among its members that turn a backend's report into a diagnosis. A cause
 // is shown on every member, so it names ranks outright and never says "this rank". Any thread may call any method.
 class GroupHealth final : public GroupMonitor {
@@ -46,7 +49,7 @@ class GroupHealth final : public GroupMonitor {
 
  private:
   bool take(const absl::Status& cause, bool tell_members);
-  void await_notice();  // Briefly, of a failure that another member found.
+  void await_notice();
   std::string name(GroupRank member) const { return world_.control->describe(roster_.member(member)); }
 
   WorldContext& world_;

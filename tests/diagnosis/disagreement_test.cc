@@ -1,4 +1,7 @@
 // Ranks that disagree, on every backend. Each gets an error that shows both calls, and never a hang or wrong data.
+#include "meshcomm/collectives/channel.h"
+#include "meshcomm/collectives/group_access.h"
+#include "meshcomm/core/steady_clock.h"
 #include "tests/diagnosis/backends.h"
 
 namespace meshcomm::test {
@@ -46,6 +49,25 @@ TEST_CASE("ranks that disagree are shown both calls") {
     if (backend == Backend::nccl) {
       expect_disagreement(world, sum, sum_of(VALUE(tensor.to(Device::cpu()))), " on cuda, sum", "], sum");
     }
+  });
+}
+
+// A third member's notice, which shows both calls, may have reached the peer first.
+TEST_CASE("a rank gives a notice time to come when the peer that it disagrees with has dropped the group") {
+  const Gate dropped;
+  on_ranks(job_on(Backend::shared_memory, 2), [&](const World& world) {
+    ProcessGroup group = warm_group(world, {0, 1});
+    if (rank_of(world) == 1) group = ProcessGroup();
+    dropped.meet(world);
+    if (rank_of(world) == 0) {
+      internal::GroupHealth& health = internal::GroupAccess::channel(group)->health();
+      const absl::Duration began = internal::steady_now();
+      EXPECT_ERROR(health.report_disagreement(GroupRank(1), internal::Chain::collectives), kFailedPrecondition,
+                   "disagree about this call or an earlier one");
+      EXPECT(internal::steady_now() - began >= internal::kNoticeTime);
+      EXPECT_ERROR(group.barrier(), kFailedPrecondition, "disagree");
+    }
+    EXPECT_OK(world.group().barrier());
   });
 }
 
