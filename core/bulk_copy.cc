@@ -37,9 +37,13 @@ HWY_INLINE void copy_by_lines(std::byte* to, const std::byte* from, int64_t byte
   const int64_t head = std::min(bytes, bytes_to_next_line(to));
   const int64_t end = head + (bytes - head) / kLine * kLine;
   copy_bytes(to, from, head);
-  in_strands(end - head, end - head, [&](int64_t at, int64_t length) HWY_ATTR {
-    copy_lines<kStreaming>(to + head + at, from + head + at, length);
-  });
+  in_prefetched_strands(
+      end - head, end - head, prefetches_turns(bytes),
+      [&](int64_t at, int64_t length) HWY_ATTR {
+        prefetch_lines(from + head + at, length);
+        if (!kStreaming) take_lines_back(to + head + at, length);
+      },
+      [&](int64_t at, int64_t length) HWY_ATTR { copy_lines<kStreaming>(to + head + at, from + head + at, length); });
   copy_bytes(to + end, from + end, bytes - end);
 }
 
@@ -110,7 +114,13 @@ void store_to_both(std::byte* first, std::byte* second, const std::byte* from, i
 void copy_in_turns(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
   constexpr int64_t kTurn = 2 * kStrandTurnBytes;  // Shorter runs of streams to several targets are slower.
   const int64_t prefetched_end = prefetches_if_cold(bytes) ? bytes - kColdLeadBytes : 0;
-  in_strands<kTurn>(shared_lines_of(bytes), kLongestStrandTurnBytes, [&](int64_t at, int64_t length) HWY_ATTR {
+  const auto prefetch = [&](int64_t at, int64_t length) HWY_ATTR {
+    prefetch_lines(from + at, length);
+    for (const auto [to, streaming] : targets) {
+      if (to != from && !streaming) take_lines_back(to + at, length);
+    }
+  };
+  const auto copy_turn = [&](int64_t at, int64_t length) HWY_ATTR {
     if (at + length <= prefetched_end) prefetch_lines(from + at + kColdLeadBytes, length);
     for (const auto [to, streaming] : targets) {
       if (to == from) continue;
@@ -118,7 +128,9 @@ void copy_in_turns(absl::Span<const CopyTarget> targets, const std::byte* from, 
       streaming ? copy_lines<true>(to + start, from + start, length)
                 : copy_lines<false>(to + start, from + start, length);
     }
-  });
+  };
+  in_prefetched_strands<kTurn>(shared_lines_of(bytes), kLongestStrandTurnBytes, prefetches_turns(bytes), prefetch,
+                               copy_turn);
   for (const auto [to, streaming] : targets) {
     if (to != from) streaming ? copy_ends<true>(to, from, bytes) : copy_ends<false>(to, from, bytes);
   }
@@ -163,8 +175,7 @@ HWY_INLINE void refill_by_lines(const Refill& refill, int64_t bytes) {
 void refill_lines(const Refill& refill, int64_t bytes, bool streaming) {
   if (!streaming) return refill_by_lines<false, false>(refill, bytes);
   if (refill.kept != nullptr && refill.caches_kept) return refill_by_lines<true, false>(refill, bytes);
-  const bool is_cold = memory_traits.gains_from_cold_fills && prefetches_if_cold(bytes);
-  if (is_cold) return refill_by_lines<true, true, true>(refill, bytes);
+  if (prefetches_if_cold(bytes)) return refill_by_lines<true, true, true>(refill, bytes);
   refill_by_lines<true, true>(refill, bytes);
 }
 
@@ -181,8 +192,11 @@ HWY_INLINE void copy_rows(std::byte* to, const std::byte* from, int64_t row_byte
   int64_t ahead = rows_to_prefetch(row_bytes) * rows.from_stride;
   // Past the last row may be pages that were never touched, where a prefetch takes longer than copying a row.
   const int64_t prefetching_rows = rows.length + rows_to_come - rows_to_prefetch(row_bytes);
+  constexpr bool kPrefetchesTarget = kVectors == 1;
+  int64_t target_ahead = rows_to_prefetch(row_bytes) * rows.to_stride;
   const auto copy_turn = [&](int64_t at) HWY_ATTR {
     __builtin_prefetch(from + at + ahead + turn - 1);
+    if (kPrefetchesTarget) take_lines_back(to + at + target_ahead + turn - 1, 1);
     const auto* const source = reinterpret_cast<const uint8_t*>(from + at);
     const auto first = hn::LoadU(d, source);
     [[maybe_unused]] const auto second = kVectors == 2 ? hn::LoadU(d, source + vector) : first;
@@ -191,7 +205,9 @@ HWY_INLINE void copy_rows(std::byte* to, const std::byte* from, int64_t row_byte
   };
   for (int64_t row = 0; row < rows.length; ++row, to += rows.to_stride, from += rows.from_stride) {
     if (row >= prefetching_rows) ahead = 0;
+    if (row >= prefetching_rows - rows_to_come) target_ahead = 0;
     __builtin_prefetch(from + ahead);
+    if (kPrefetchesTarget) take_lines_back(to + target_ahead, 1);
     // The ends overlap the middle, whose stores are aligned.
     copy_turn(0);
     const int64_t last = row_bytes - turn;
@@ -208,17 +224,26 @@ void short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const C
 }
 
 void stream_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis rows) {
-  const int64_t ahead = rows_to_prefetch(row_bytes);
-  for (int64_t row = 0; row < rows.length; ++row, to += rows.to_stride, from += rows.from_stride) {
+  const int64_t strands = memory_traits.gains_from_wide_rows ? 8 : 1;
+  const int64_t ahead = std::max<int64_t>(rows_to_prefetch(row_bytes) / strands, 1);
+  const auto stream_row = [&](int64_t row) HWY_ATTR {
     if (row + ahead < rows.length) {
-      for (int64_t at = 0; at < row_bytes; at += kLine) __builtin_prefetch(from + ahead * rows.from_stride + at);
+      const std::byte* const source = from + (row + ahead) * rows.from_stride;
+      prefetch_lines(source, row_bytes);
+      __builtin_prefetch(source + row_bytes - 1);
       // A line that the row fills only in part gets ordinary stores, which would wait for it.
-      std::byte* const start = to + ahead * rows.to_stride;
+      std::byte* const start = to + (row + ahead) * rows.to_stride;
       if (bytes_to_next_line(start) != 0) __builtin_prefetch(start, 1);
       if (bytes_to_next_line(start + row_bytes) != 0) __builtin_prefetch(start + row_bytes - 1, 1);
     }
-    copy_by_lines<true>(to, from, row_bytes);
+    copy_by_lines<true>(to + row * rows.to_stride, from + row * rows.from_stride, row_bytes);
+  };
+  // Odd, so that it is seldom a multiple of a page. See in_strands().
+  const int64_t strand = std::max<int64_t>((rows.length / strands - 1) | 1, 0);
+  for (int64_t row = 0; row < strand; ++row) {
+    for (int64_t index = 0; index < strands; ++index) stream_row(index * strand + row);
   }
+  for (int64_t row = strands * strand; row < rows.length; ++row) stream_row(row);
 }
 
 }  // namespace meshcomm::internal::HWY_NAMESPACE
@@ -226,6 +251,12 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace meshcomm::internal {
+namespace {
+
+// A shorter one may lie in the nearest cache, where memcpy is quicker.
+bool prefetches_copy(int64_t bytes) { return bytes >= 32 << 10 && prefetches_turns(bytes); }
+
+}  // namespace
 
 void stream_unfenced(std::byte* to, const std::byte* from, int64_t bytes) {
   MESHCOMM_DISPATCH(stream)(to, from, bytes);
@@ -236,7 +267,7 @@ void copy_in_strands(std::byte* to, const std::byte* from, int64_t bytes) { MESH
 void copy_cold(std::byte* to, const std::byte* from, int64_t bytes) { MESHCOMM_DISPATCH(store_cold)(to, from, bytes); }
 
 void copy_long(std::byte* to, const std::byte* from, int64_t bytes) {
-  if (stalls_string_copy(to, from)) return copy_in_strands(to, from, bytes);
+  if (stalls_string_copy(to, from) || prefetches_copy(bytes)) return copy_in_strands(to, from, bytes);
   // A memcpy that outgrows the core's own cache may change to a slower loop.
   constexpr int64_t kStretch = 128 << 10;
   for (int64_t at = 0; at < bytes; at += kStretch) std::memcpy(to + at, from + at, std::min(kStretch, bytes - at));
@@ -244,7 +275,7 @@ void copy_long(std::byte* to, const std::byte* from, int64_t bytes) {
 
 void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
   const auto streams = std::count_if(targets.begin(), targets.end(), std::mem_fn(&CopyTarget::streaming));
-  if (streams == std::ssize(targets) || (streams > 0 && joins_copies(bytes))) {
+  if (streams == std::ssize(targets) || (streams > 0 && joins_copies(bytes)) || prefetches_copy(bytes)) {
     MESHCOMM_DISPATCH(copy_in_turns)(targets, from, bytes);
   } else if (streams == 0 && targets.size() == 2 && joins_copies(bytes)) {
     MESHCOMM_DISPATCH(store_to_both)(targets[0].data, targets[1].data, from, bytes);

@@ -70,7 +70,7 @@ inline constexpr int64_t kShortestRowBytes = 64, kLongestShortRowBytes = 1024;
 // The source may go on for `rows_to_come` more, which a later call will want.
 void copy_short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis& rows,
                      int64_t rows_to_come = 0);
-// Streams the whole lines of each row, unfenced.
+// Streams the whole lines of each row, unfenced. The rows go in any order.
 void stream_short_rows(std::byte* to, const std::byte* from, int64_t row_bytes, const CopyAxis& rows);
 
 // Past this, glibc's memcpy may use the processor's string instruction. On Zen 3 that is some 20 times slower if the

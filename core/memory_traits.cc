@@ -15,10 +15,10 @@ MemoryTraits traits_of_processor() {
   __builtin_cpu_init();
   if (__builtin_cpu_is("intel")) {
     return {.usable_cache_bytes = reach,
+            .gains_from_strands = true,
+            .gains_from_prefetched_turns = true,
             .gains_from_spare_lines = true,
             .gains_from_early_deals = true,
-            .gains_from_cold_prefetches = true,
-            .gains_from_warm_prefetches = true,
             .gains_from_wide_rows = true,
             .gains_from_demoted_payloads = true,
             .far_nanoseconds = 250};  // Twice what it takes within a socket, where streaming to a reader is slower.
@@ -37,8 +37,7 @@ MemoryTraits traits_of_processor() {
             .gains_from_early_deals = !is_after_zen4,
             .gains_from_dirtied_lines = is_zen4,
             .gains_from_cold_prefetches = is_after_zen4,
-            .gains_from_narrow_float16 = is_zen4,
-            .gains_from_cold_fills = is_after_zen4};
+            .gains_from_narrow_float16 = is_zen4};
   }
 #endif
   return {.usable_cache_bytes = reach};

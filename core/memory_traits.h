@@ -10,6 +10,7 @@ inline constexpr int64_t kLine = 64;  // Of a cache, in bytes.
 struct MemoryTraits {
   int64_t usable_cache_bytes;         // Of the last level.
   bool gains_from_strands;            // See in_strands().
+  bool gains_from_prefetched_turns;   // See in_prefetched_strands().
   bool gains_from_prefetched_stamps;  // From taking a polled line back some steps before writing it.
   bool gains_from_spare_lines;        // From that and repeating the line. See backends/shm/spare_lines.h.
   bool gains_from_cached_own_pieces;  // Beside streamed ones. See Collective::caches_own_piece.
@@ -19,9 +20,7 @@ struct MemoryTraits {
   bool gains_from_dirtied_lines;      // See dirty_lines().
   bool gains_from_cold_prefetches;    // See kColdLeadBytes.
   bool gains_from_narrow_float16;     // Zen 4 converts 8 lanes twice in less time than 16 once. Zen 5 does not.
-  bool gains_from_cold_fills;         // From copy_cold() and the cold loop of refills, which slow Sapphire Rapids.
-  bool gains_from_warm_prefetches;    // From treating a reduction's long inputs as cold, wherever they are.
-  bool gains_from_wide_rows;          // From copying short rows in vectors of a whole line.
+  bool gains_from_wide_rows;          // From whole-line vectors, target prefetches and strands for short rows.
   bool gains_from_demoted_payloads;   // See demote_lines().
   double far_nanoseconds = 85;        // A line that takes longer is on a far core. About one fetch from memory.
 };

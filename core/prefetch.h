@@ -17,8 +17,8 @@ inline constexpr int64_t kPrefetchLeadBytes = 1 << 10;
 // In a longer range, the processor's own fetching gets going.
 inline constexpr int64_t kPrefetchedBelowBytes = kStrandsFromBytes;
 
-// For a long source that is cold: in memory, or in a far core's cache. Zen 5 and Sapphire Rapids do not fetch far
-// enough ahead of one by themselves. On Zen 5, a source in a near cache is slower for this.
+// For a long source that is cold: in memory, or in a far core's cache. Zen 5 does not fetch far enough ahead of one
+// by itself, though a source in a near cache is slower for this.
 inline constexpr int64_t kColdLeadBytes = 4 << 10;
 inline bool prefetches_if_cold(int64_t bytes) {
   return bytes >= kPrefetchedBelowBytes && memory_traits.gains_from_cold_prefetches;
@@ -31,8 +31,41 @@ inline bool prefetches_if_cold(int64_t bytes) {
 
 // Before they are written, from the cores that last read them.
 [[gnu::always_inline]] inline void take_lines_back(const void* from, int64_t bytes) {
-  asm volatile("");
-  for (int64_t at = 0; at < bytes; at += kLine) __builtin_prefetch(static_cast<const std::byte*>(from) + at, 1);
+  for (int64_t at = 0; at < bytes; at += kLine) {
+#ifdef __x86_64__  // There the builtin would prefetch for reading, unless every caller had a compiler flag.
+    asm volatile("prefetchw %0" : : "m"(static_cast<const std::byte*>(from)[at]));
+#else
+    asm volatile("");
+    __builtin_prefetch(static_cast<const std::byte*>(from) + at, 1);
+#endif
+  }
+}
+
+inline constexpr int64_t kPrefetchedTurnsFromBytes = 8 << 10;
+inline bool prefetches_turns(int64_t bytes) {
+  return bytes >= kPrefetchedTurnsFromBytes && memory_traits.gains_from_prefetched_turns;
+}
+
+// in_strands(), but if it `prefetches`, each turn begins with prefetch(at, length) for a later one. That stays within
+// the range, since another core may be using what follows.
+//
+// Sapphire Rapids waits for the lines of a cold target almost one by one, and fetches ahead only within a page.
+template <int64_t kTurn = kStrandTurnBytes, class Prefetch, class Visit>
+[[gnu::always_inline]] inline void in_prefetched_strands(int64_t bytes, int64_t longest, bool prefetches,
+                                                         Prefetch prefetch, Visit visit) {
+  constexpr int64_t kLead = std::max<int64_t>(kTurn, 512);
+  const int64_t done = prefetches ? bytes - bytes % kTurn : 0;
+  const int64_t strand = prefetches ? strand_bytes(bytes) : 0;
+  // One loop with one visit, which may be a whole kernel: a branch within in_strands() doubles the library's code.
+  for (uint64_t turn = 0; turn < static_cast<uint64_t>(done / kTurn); ++turn) {
+    auto at = static_cast<int64_t>(turn * kTurn);
+    if (at < kStrands * strand) at = static_cast<int64_t>(turn % kStrands * strand + turn / kStrands * kTurn);
+    if (at + kLead + kTurn <= bytes) prefetch(at + kLead, kTurn);
+    visit(at, kTurn);
+  }
+  in_strands<kTurn>(
+      bytes - done,
+      longest, [&](int64_t at, int64_t length) __attribute__((always_inline)) { visit(done + at, length); });
 }
 
 // Moves lines that were just written out to the shared cache, where another core finds them sooner than in this one's.

@@ -155,7 +155,12 @@ HWY_INLINE void reduce_two(const Reduction& job) {
   std::copy_n(job.outputs.begin(), kOutputs, starts.begin());
   const int64_t bytes = job.count * Format::kBytes;
   const bool prefetches = job.prefetches_cold_inputs;
-  in_strands(bytes, bytes, [=](int64_t at, int64_t length) HWY_ATTR {
+  const auto prefetch = [=](int64_t at, int64_t length) HWY_ATTR {
+    for (const std::byte* const input : {first, second}) prefetch_lines(input + at, length);
+    for (std::byte* const output : starts) take_lines_back(output + at, length);
+  };
+  const bool prefetches_in_turns = bytes >= kPrefetchedBelowBytes && prefetches_turns(bytes);
+  in_prefetched_strands(bytes, bytes, prefetches_in_turns, prefetch, [=](int64_t at, int64_t length) HWY_ATTR {
     auto outputs = starts;
     for (std::byte*& output : outputs) output += at;
     reduce_buffers<Format, combining(kOp)>(TwoInputs{first + at, second + at}, outputs, length / Format::kBytes,
@@ -164,7 +169,7 @@ HWY_INLINE void reduce_two(const Reduction& job) {
 }
 
 template <class Format, ReduceOp kOp>
-void reduce_in_vectors(const Reduction& job) {
+HWY_FLATTEN void reduce_in_vectors(const Reduction& job) {
   // The code of 8-bit floats is long and gains little this way, so only their sum has it.
   if constexpr (Format::kBytes > 1 || kOp == ReduceOp::sum) {
     if (job.inputs.size() == 2 && job.outputs.size() == 1) return reduce_two<Format, kOp, 1>(job);

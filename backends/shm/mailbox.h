@@ -18,8 +18,7 @@ class Mailbox {
       : out_(endpoint.lane(endpoint.rank(), peer)),
         in_(endpoint.lane(peer, endpoint.rank())),
         distance_(endpoint.own_port(), endpoint.port(peer)),
-        uses_spares_(gains_from_spare_lines(endpoint)),
-        is_crowded_(endpoint.is_crowded()) {}
+        uses_spares_(gains_from_spare_lines(endpoint)) {}
 
   static bool encloses(int64_t bytes) { return bytes <= kEnclosedUpToBytes; }
 
@@ -45,7 +44,7 @@ class Mailbox {
     mover.relay({out_.enclosures[place]}, {op.in, op.in_spacing}, bytes, is_far);
     longest_enclosures_[place] = std::max(longest_enclosures_[place], bytes);
     post(op.fingerprint, [=](std::byte* was_streamed) { *was_streamed = std::byte{is_far}; });
-    if (!is_far && !is_crowded_) mover.hand_over(out_.enclosures[place], bytes);
+    if (!is_far) mover.hand_over(out_.enclosures[place], bytes);
     // The next message is often as long. See Steps::prepare_to_write().
     if (!is_far && is_free(sent_)) take_lines_back(out_.enclosures[next], std::min(bytes, longest_enclosures_[next]));
   }
@@ -109,7 +108,7 @@ class Mailbox {
   Lane& out_;
   Lane& in_;
   ShortCallDistance distance_;
-  const bool uses_spares_, is_crowded_;
+  const bool uses_spares_;
   uint64_t sent_ = 0, received_ = 0;
   uint64_t delivered_ = 0;  // The peer has received at least this many.
   std::array<int64_t, kEnvelopes> longest_enclosures_ = {};

@@ -14,7 +14,12 @@ int64_t Mover::stream_sum(std::byte* to, const std::byte* first, const std::byte
   if (kernel == nullptr || bytes_to_next_line(to) != 0) return 0;
   const int64_t whole = bytes - bytes % kStreamedSumBlockBytes;
   static_assert(kStrandTurnBytes % kStreamedSumBlockBytes == 0);
-  in_strands(whole, whole, [&](int64_t at, int64_t length) { kernel(to + at, first + at, second + at, length); });
+  in_prefetched_strands(
+      whole, whole, prefetches_turns(whole),
+      [&](int64_t at, int64_t length) {
+        for (const std::byte* const input : {first, second}) prefetch_lines(input + at, length);
+      },
+      [&](int64_t at, int64_t length) { kernel(to + at, first + at, second + at, length); });
   bytes_read_ += 2 * whole;
   return whole;
 }
@@ -53,11 +58,16 @@ void Mover::reduce(absl::Span<const std::byte* const> inputs, absl::Span<const C
   if (inputs.size() == 2 && targets.size() == 1) {
     done += stream_sum(streamed->data + done, inputs[0] + done, inputs[1] + done, bytes - done);
   }
-  in_strands<sizeof(passing)>(bytes - done, sizeof(passing), [&](int64_t at, int64_t length) {
-    // A stretch is too short for its kernel to look so far ahead.
-    if (are_cold) prefetch_ahead(TwoInputs{inputs[0], inputs[1]}, bytes, done + at, length, true);
-    reduce_stretch(done + at, length);
-  });
+  const auto prefetch = [&](int64_t at, int64_t length) {
+    for (const std::byte* const input : inputs) prefetch_lines(input + done + at, length);
+  };
+  const bool prefetches = inputs.size() == 2 && prefetches_turns(bytes);
+  in_prefetched_strands<sizeof(passing)>(
+      bytes - done, sizeof(passing), prefetches, prefetch, [&](int64_t at, int64_t length) {
+        // A stretch is too short for its kernel to look so far ahead.
+        if (are_cold) prefetch_ahead(TwoInputs{inputs[0], inputs[1]}, bytes, done + at, length, true);
+        reduce_stretch(done + at, length);
+      });
   fence_streams();
 }
 

@@ -16,12 +16,12 @@ namespace meshcomm::internal::shm {
 // Every byte of a collective goes through here, so that tests can hold each algorithm to its stated cost.
 class Mover {
  public:
-  explicit Mover(int members) : inputs_(members), outputs_(members) {}
+  Mover(int members, bool is_crowded)
+      : demotes_(memory_traits.gains_from_demoted_payloads && !is_crowded), inputs_(members), outputs_(members) {}
 
   // Before a long call, whether its inputs are likely to be cold. See kColdLeadBytes.
   void expect_cold_inputs(bool are_cold) {
-    job_.prefetches_cold_inputs =
-        memory_traits.gains_from_cold_prefetches && (are_cold || memory_traits.gains_from_warm_prefetches);
+    job_.prefetches_cold_inputs = are_cold && memory_traits.gains_from_cold_prefetches;
   }
 
   void copy(std::byte* to, const std::byte* from, int64_t bytes, bool streaming = false) {
@@ -55,8 +55,7 @@ class Mover {
 
   // From the call's input into a slot or a tray.
   void fill(std::byte* slot, SpacedBytes<const std::byte> from, int64_t bytes, bool streaming) {
-    const bool is_cold = memory_traits.gains_from_cold_fills && prefetches_input(bytes);
-    if (streaming || from.spacing.has_gaps() || !is_cold) return relay({slot}, from, bytes, streaming);
+    if (streaming || from.spacing.has_gaps() || !prefetches_input(bytes)) return relay({slot}, from, bytes, streaming);
     bytes_read_ += bytes;
     bytes_read_cold_ += bytes;
     copy_cold(slot, from.start + from.at, bytes);
@@ -77,10 +76,10 @@ class Mover {
     dirty_lines(slot, bytes);
   }
 
-  // After a short payload is published to its only reader, which has a core of its own.
+  // After a short payload is published to its only reader.
   void hand_over(const std::byte* payload, int64_t bytes, bool is_traded = false) {
     const int64_t longest = is_traded ? kDemotedTrayUpToBytes : kDemotedUpToBytes;
-    if (!memory_traits.gains_from_demoted_payloads || bytes > longest) return;
+    if (!demotes_ || bytes > longest) return;
     bytes_demoted_ += bytes;
     demote_lines(payload, bytes);
   }
@@ -130,6 +129,7 @@ class Mover {
   bool prefetches_input(int64_t bytes) const { return job_.prefetches_cold_inputs && bytes >= kPrefetchedBelowBytes; }
 
   static bool beats_memcpy(int64_t bytes) {
+    if (memory_traits.gains_from_prefetched_turns) return prefetches_turns(bytes);
     return goes_in_strands(bytes) ||
            (memory_traits.gains_from_strands && bytes > kLoopedPastBytes && bytes < kLoopedBelowBytes);
   }
@@ -137,6 +137,7 @@ class Mover {
   // Returns how many of the bytes it did, which may be none.
   int64_t stream_sum(std::byte* to, const std::byte* first, const std::byte* second, int64_t bytes);
 
+  const bool demotes_;  // A crowded reader may come to run on this very core.
   int64_t bytes_read_ = 0, bytes_streamed_ = 0, bytes_dirtied_ = 0, bytes_read_cold_ = 0, bytes_demoted_ = 0;
   ReduceKernel* kernel_ = nullptr;
   Reduction job_;

@@ -13,12 +13,7 @@ namespace meshcomm::internal::shm {
 class PairCollectives {
  public:
   PairCollectives(Endpoint& endpoint, Steps& steps, Mover& mover, Trays& trays, ShortCallDistance& distance)
-      : rank_(endpoint.rank()),
-        is_crowded_(endpoint.is_crowded()),
-        steps_(steps),
-        mover_(mover),
-        trays_(trays),
-        distance_(distance) {}
+      : rank_(endpoint.rank()), steps_(steps), mover_(mover), trays_(trays), distance_(distance) {}
 
   static bool can_run(const FlatOp& op, int64_t bytes) {
     if (!op.in_counts.empty() || !op.out_counts.empty()) return false;
@@ -64,7 +59,7 @@ class PairCollectives {
         std::byte* const payload = kTrades ? trays_.own(0, peer) : steps.own_slot(step).aligned;
         copy(payload, piece_for(peer), is_far);
         steps.publish(step, kTrades ? 0 : bytes);
-        if (!is_far && !is_crowded_) mover.hand_over(payload, bytes, kTrades);
+        if (!is_far) mover.hand_over(payload, bytes, kTrades);
       }
     }
     if (!kBesideStamp && !kTrades && !is_far) steps.prepare_to_write(step + 1, bytes);
@@ -99,7 +94,6 @@ class PairCollectives {
   }
 
   const int rank_;
-  const bool is_crowded_;
   Steps& steps_;
   Mover& mover_;
   Trays& trays_;

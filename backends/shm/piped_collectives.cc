@@ -18,16 +18,24 @@ absl::Status PipedCollectives::pipeline(const Collective& call, const Cut& cut, 
                                         Read read) {
   const uint64_t first = steps_.reserve(cut.steps);
   const int64_t lead = writes && cut.steps > 1 ? 1 : 0;
+  // The members of such a call have met, so the slots of earlier calls are free. Its writers are done first.
+  const bool takes_slots_back = call.largest >= kMappedFromBytes && has_root(call.op->kind) && !call.far;
   for (int64_t index = 0; index < cut.steps + lead; ++index) {
     if (writes && index < cut.steps) {
       MESHCOMM_RETURN_IF_ERROR(steps_.claim(first + index));
       const int64_t filled = write(index * cut.chunk, steps_.own_slot(first + index).payload(cut.slot_bytes));
       steps_.publish(first + index, filled);
+      lent_[(first + index) % kSlots] = takes_slots_back ? filled : 0;
     }
     if (index < lead) continue;
-    if (cut.steps == 1 && !call.far) steps_.prepare_to_write(first + 1, cut.slot_bytes);
+    if (cut.steps == 1 && !call.far && !takes_slots_back) steps_.prepare_to_write(first + 1, cut.slot_bytes);
     if (reads) MESHCOMM_RETURN_IF_ERROR(read((index - lead) * cut.chunk, first + index - lead));
     steps_.consume_below(first + index - lead + 1);
+  }
+  if (writes && takes_slots_back && cut.steps <= kTakesSlotsBackUpToSteps) {
+    for (uint64_t step = first + cut.steps; step < first + kSlots; ++step) {
+      steps_.prepare_to_write(step, std::exchange(lent_[step % kSlots], 0));
+    }
   }
   return absl::OkStatus();
 }

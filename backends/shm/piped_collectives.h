@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "meshcomm/backends/shm/collective.h"
@@ -38,6 +39,7 @@ class PipedCollectives {
   Steps& steps_;
   Mover& mover_;
   std::vector<const std::byte*> inputs_;
+  std::array<int64_t, kSlots> lent_ = {};  // The bytes of each own slot that wait to be taken back.
 };
 
 }  // namespace meshcomm::internal::shm

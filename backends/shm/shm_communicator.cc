@@ -124,8 +124,8 @@ class ShmCommunicator final : public Communicator {
     const bool must_meet = measures || has_root(op.kind) || choice.trial != nullptr;
     if (!counts_are_private) MESHCOMM_RETURN_IF_ERROR(mapped_.show_buffers(call_, choice.copies_twice, must_meet));
     const bool is_mapped = mapped_.can_run(call_);
-    const bool prefetches_if_far = is_mapped && endpoint_.size() == 2 && is_reduction(op.kind) &&
-                                   prefetches_if_cold(call_.largest) && !memory_traits.gains_from_warm_prefetches;
+    const bool prefetches_if_far =
+        is_mapped && endpoint_.size() == 2 && is_reduction(op.kind) && prefetches_if_cold(call_.largest);
     const bool minds_distance = choice.minds_distance || !is_mapped || prefetches_if_far;
     if (measures && (minds_distance || wants_distance_)) distance_.measure(port_across().trail);
     if (measures) wants_distance_ = false;
@@ -177,7 +177,7 @@ class ShmCommunicator final : public Communicator {
 
   Endpoint endpoint_;
   Steps steps_{endpoint_};
-  Mover mover_{endpoint_.size()};
+  Mover mover_{endpoint_.size(), endpoint_.is_crowded()};
   Trays trays_{endpoint_};
   CopyChoice copy_choice_{endpoint_, trays_.bytes()};
   Distance distance_;

@@ -52,6 +52,8 @@ inline bool dirties_after_reading(int64_t bytes, bool was_streamed) {
 
 inline constexpr int64_t kSmallestChunkBytes = 8 << 10;
 inline constexpr int kUsualChunks = 4;
+// In a longer pipeline, the wait for a slot's lines overlaps with the reading of the chunk before.
+inline constexpr int kTakesSlotsBackUpToSteps = 2;
 
 // A message is cut into several chunks, so that writer and reader copy at once, but not into tiny ones.
 constexpr int64_t chunk_bytes(int64_t bytes, int chunks = kUsualChunks) {

@@ -71,7 +71,7 @@ class Floor {
   Trail& own_;
   const Trail& theirs_;
   internal::shm::Distance distance_;
-  internal::shm::Mover mover_{2};
+  internal::shm::Mover mover_{2, false};
 };
 
 }  // namespace meshcomm::bench

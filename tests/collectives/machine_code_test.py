@@ -32,6 +32,8 @@ assert re.search(r"prefetchnta.*\n(?:.*\n){0,5}.*prefetcht0", refill)
 
 for copy in ("stream", "store_cold", "copy_in_turns"):
     assert any("prefetcht0" in code for name, code in moving if f"N_AVX2::{copy}(" in name), copy
+for copy in ("store", "copy_in_turns"):
+    assert any("prefetchw" in code for name, code in moving if f"N_AVX2::{copy}(" in name), copy
 
 # The kinds all_reduce, reduce and reduce_scatter.
 reducing = [(name, code) for name, code in publishing if re.search(r"OpKind\)[124]>", name)]
@@ -40,8 +42,8 @@ without_prefetch = [name for name, code in reducing if "prefetcht0" not in code]
 assert not without_prefetch, without_prefetch
 
 # The kernels of two 16-bit inputs, for each of the five ops. With one output or two, each prefetches a line or more
-# of both inputs.
+# of both inputs, and of its outputs.
 kernels = [(name, code) for name, code in moving if re.search(r"::reduce_in_vectors<[^,]*Float16,", name)]
 assert len(kernels) == 10, [name for name, _ in kernels]
-without_prefetch = [name for name, code in kernels if code.count("prefetcht0") < 4]
+without_prefetch = [name for name, code in kernels if code.count("prefetcht0") < 4 or "prefetchw" not in code]
 assert not without_prefetch, without_prefetch

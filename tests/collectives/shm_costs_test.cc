@@ -8,6 +8,7 @@
 #include "meshcomm/backends/shm/distance.h"
 #include "meshcomm/backends/shm/segment.h"
 #include "meshcomm/backends/shm/shm_communicator.h"
+#include "meshcomm/backends/shm/tuning.h"
 #include "meshcomm/core/memory_traits.h"
 #include "meshcomm/core/shape_math.h"
 #include "tests/collectives/plain_monitor.h"
@@ -128,6 +129,29 @@ TEST_CASE("a member prefetches only the slots that it has written") {
       CHECK(costs[rank].bytes_prefetched == ((rank == 0) == root_writes ? kCallsBeforeAUsedSlot * payload : 0));
     }
   }
+}
+
+TEST_CASE("a writer takes back the slots of a short pipeline, each once, whether or not the root changes") {
+  const bool far = GENERATE(false, true);
+  const auto restore = pretend(far);
+  const int roots = GENERATE(1, 2);
+  const int chunks = GENERATE(1, 2, 3);
+  const int64_t bytes = chunks * kSmallestChunkBytes;
+  const auto prefetched_in = [&](int calls) {
+    const std::vector<Cost> costs = costs_of_calls(2, kLine, false, [&](int, std::byte*, auto run) {
+      std::vector<std::byte> plain(bytes);
+      FlatOp op{.kind = OpKind::broadcast, .in = plain.data(), .out = plain.data(), .count = bytes};
+      for (int call = 0; call < calls; ++call) {
+        op.peer = GroupRank(call % roots);
+        run(op);
+      }
+    });
+    return costs[0].bytes_prefetched;
+  };
+  constexpr int kSettled = 4 * Distance::kCallsForEachSample, kCounted = 2 * kSlots;
+  const int64_t taken_back = prefetched_in(kSettled + kCounted) - prefetched_in(kSettled);
+  const int64_t written = kCounted / roots * bytes;
+  CHECK(taken_back == (far || chunks > kTakesSlotsBackUpToSteps ? 0 : written));
 }
 
 TEST_CASE("a member prefetches no more of a slot than its own uneven piece") {
@@ -346,10 +370,8 @@ TEST_CASE("inputs are prefetched as cold only once they outgrow the cache, or ar
   constexpr int64_t kBytes = 1 << 20;
   const bool far = GENERATE(false, true), outgrows = GENERATE(false, true), gains = GENERATE(false, true);
   const auto restore = pretend(far);
-  const bool in_fills = GENERATE(false, true);
   memory_traits.gains_from_cold_prefetches = gains;
-  memory_traits.gains_from_cold_fills = in_fills;
-  memory_traits.gains_from_early_deals = memory_traits.gains_from_warm_prefetches = false;
+  memory_traits.gains_from_early_deals = false;
   if (outgrows) memory_traits.usable_cache_bytes = kBytes;
   // It takes two calls to find the distance.
   const auto in_third_call = [&](OpKind kind, bool in_arenas) {
@@ -358,21 +380,9 @@ TEST_CASE("inputs are prefetched as cold only once they outgrow the cache, or ar
   };
   CHECK(in_third_call(OpKind::all_reduce, true) == (gains && (outgrows || far) ? kBytes : 0));
   // Half is dealt out, and then two halves are summed.
-  CHECK(in_third_call(OpKind::all_reduce, false) == (gains && outgrows ? (in_fills ? kBytes / 2 : 0) + kBytes : 0));
+  CHECK(in_third_call(OpKind::all_reduce, false) == (gains && outgrows ? kBytes / 2 + kBytes : 0));
   // To a far reader it is streamed.
-  CHECK(in_third_call(OpKind::broadcast, false) == (gains && in_fills && outgrows && !far ? kBytes : 0));
-}
-
-TEST_CASE("where warm inputs gain from prefetching, a long reduction of two has them prefetched at any distance") {
-  const auto restore = pretend(GENERATE(false, true));
-  memory_traits.gains_from_cold_prefetches = memory_traits.gains_from_warm_prefetches = true;
-  memory_traits.gains_from_cold_fills = false;
-  constexpr int kCalls = 3;  // It takes two to find the distance.
-  constexpr int64_t kBytes = 1 << 20;
-  for (const bool in_arenas : {false, true}) {
-    CHECK(costs_of(kCalls, OpKind::all_reduce, 2, kBytes, in_arenas)[0].bytes_read_cold == kCalls * kBytes);
-    CHECK(costs_of(kCalls, OpKind::broadcast, 2, kBytes, in_arenas)[0].bytes_read_cold == 0);
-  }
+  CHECK(in_third_call(OpKind::broadcast, false) == (gains && outgrows && !far ? kBytes : 0));
 }
 
 TEST_CASE("a slot with several readers is not demoted") {

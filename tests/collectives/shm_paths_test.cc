@@ -144,10 +144,10 @@ TEST_CASE("trays are refilled again and again, by every member or by one", "[cpu
   job.before_joining = [=](int rank) {
     internal::memory_traits = {.usable_cache_bytes = streams ? 0 : int64_t{1} << 40,
                                .gains_from_strands = rank == 0,
+                               .gains_from_prefetched_turns = rank == 0 && only_one,
                                .gains_from_joined_copies = rank == 0 || !only_one,
                                .gains_from_early_deals = rank == 0 || !only_one,
-                               .gains_from_cold_prefetches = rank == 1,
-                               .gains_from_cold_fills = rank == 1};
+                               .gains_from_cold_prefetches = rank == 1};
   };
   on_ranks(job, [](const World& world) {
     const int64_t rows = (2 * shm::kTrays + 2) * shm::kSlotBytes / (world.size() - 1) / 4 + 3;
@@ -300,7 +300,7 @@ TEST_CASE("every operation is right when ranks differ in their caches and in how
     internal::memory_traits.gains_from_early_deals = rank != far_rank;
     internal::memory_traits.gains_from_dirtied_lines = rank != far_rank;
     internal::memory_traits.gains_from_cold_prefetches = rank == far_rank || rank == 0;
-    internal::memory_traits.gains_from_cold_fills = rank == 0;
+    internal::memory_traits.gains_from_prefetched_turns = rank == 1;
     internal::memory_traits.far_nanoseconds = rank == far_rank ? 0 : INFINITY;
   };
   on_ranks(job, [](const World& world) {

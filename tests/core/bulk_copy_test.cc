@@ -2,8 +2,10 @@
 #include "meshcomm/core/bulk_copy.h"
 
 #include <algorithm>
+#include <set>
 
 #include "meshcomm/core/few_bytes.h"
+#include "meshcomm/core/prefetch.h"
 #include "meshcomm/core/strands.h"
 #include "tests/core/kernel_checks.h"
 
@@ -24,6 +26,25 @@ TEST_CASE("short rows are copied exactly, and nothing between them is touched") 
         std::copy_n(&source[3 + index * rows.from_stride], row, &expected[row % 37 + index * rows.to_stride]);
       }
       EXPECT_EQ(target, expected);
+    }
+  });
+}
+
+TEST_CASE("any number of short rows is streamed exactly, in strands or in one run") {
+  const absl::Cleanup restore = [traits = internal::memory_traits] { internal::memory_traits = traits; };
+  internal::memory_traits.gains_from_wide_rows = GENERATE(false, true);
+  const int64_t row = GENERATE(64, 260, 1000), gap = GENERATE(0, 70);
+  on_each_target([&] {
+    for (int64_t length = 0; length < 42; ++length) {
+      const internal::CopyAxis rows{length, row + gap, row + 7};
+      Bytes source = random_bytes(length * rows.from_stride + 3, 1);
+      Bytes target(length * (rows.to_stride + 1) + 1), expected = target;
+      internal::stream_short_rows(raw(target) + length, raw(source) + 3, row, rows);
+      internal::fence_streams();
+      for (int64_t index = 0; index < length; ++index) {
+        std::copy_n(&source[3 + index * rows.from_stride], row, &expected[length + index * rows.to_stride]);
+      }
+      EXPECT(target == expected);
     }
   });
 }
@@ -116,6 +137,30 @@ TEMPLATE_TEST_CASE_SIG("strands cover each byte once", "", ((int64_t kTurn), kTu
   });
 }
 
+TEMPLATE_TEST_CASE_SIG("prefetched strands fetch nearly every turn before it comes, and nothing beyond their range", "",
+                       ((int64_t kTurn), kTurn), 256, 512, 1024) {
+  const bool prefetches = GENERATE(false, true);
+  with_and_without_strands([&] {
+    for (int64_t bytes = 0; bytes < 8 * internal::kStrandsFromBytes; bytes += 1 + bytes / 10) {
+      std::set<int64_t> fetched;
+      int64_t visited = 0, unfetched = 0;
+      internal::in_prefetched_strands<kTurn>(
+          bytes, bytes, prefetches,
+          [&](int64_t at, int64_t length) {
+            EXPECT(at >= 0 && at + length <= bytes);
+            EXPECT(fetched.insert(at).second);
+          },
+          [&](int64_t at, int64_t length) {
+            visited += length;
+            if (!fetched.contains(at)) unfetched += length;
+          });
+      EXPECT_EQ(visited, bytes);
+      // Only the start of each of the four strands, and a last short turn.
+      EXPECT(prefetches ? unfetched < 5 * internal::kLongestStrandTurnBytes : fetched.empty());
+    }
+  });
+}
+
 TEST_CASE("copies in strands, through a buffer and to several targets are exact, whatever the alignment of each") {
   const absl::Cleanup restore = [traits = internal::memory_traits] { internal::memory_traits = traits; };
   internal::memory_traits.gains_from_joined_copies = GENERATE(false, true);
@@ -124,7 +169,7 @@ TEST_CASE("copies in strands, through a buffer and to several targets are exact,
     const Bytes original = random_bytes(kRoom, 1);
     Bytes source = original, earlier = random_bytes(kRoom, 2);
     for (const int64_t length : {int64_t{0}, int64_t{1}, int64_t{64}, int64_t{127}, int64_t{128}, int64_t{1100},
-                                 kLong - 1, kLong + 64, 2 * kLong + 191}) {
+                                 internal::kPrefetchedTurnsFromBytes + 65, kLong - 1, kLong + 64, 2 * kLong + 191}) {
       const int64_t room = length + 2 * internal::kLongestStrandTurnBytes;
       for (int offset = 0; offset < 64; offset += 7) {
         const auto expect_copied = [&](const Bytes& target, int at) {

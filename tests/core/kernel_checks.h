@@ -32,14 +32,14 @@ inline void with_and_without_strands(const std::function<void()>& check) {
   }
 }
 
-// With the loops of Zen 4, Zen 5 and Zen 3.
+// With the loops of Zen 4, Zen 5, Zen 3 and Sapphire Rapids.
 inline void in_each_way(const std::function<void()>& check) {
   with_and_without_strands([&] {
     internal::MemoryTraits& traits = internal::memory_traits;
     for (const bool prefetches : {false, true}) {
-      if (prefetches && traits.gains_from_strands) break;  // No processor gains from both.
-      const Context context(prefetches ? "prefetching cold sources" : "not prefetching cold sources");
-      traits.gains_from_cold_prefetches = traits.gains_from_cold_fills = prefetches;
+      const Context context(prefetches ? "prefetching" : "not prefetching");
+      traits.gains_from_cold_prefetches = prefetches && !traits.gains_from_strands;
+      traits.gains_from_prefetched_turns = prefetches && traits.gains_from_strands;
       traits.gains_from_narrow_float16 = !prefetches && !traits.gains_from_strands;
       on_each_target(check);
     }

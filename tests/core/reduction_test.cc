@@ -310,6 +310,7 @@ void check_sums_of_two() {
 TEST_CASE("a sum of two integers wraps, in place, in strands and into one output or two") {
   const absl::Cleanup restore = [traits = internal::memory_traits] { internal::memory_traits = traits; };
   internal::memory_traits.gains_from_strands = true;
+  internal::memory_traits.gains_from_prefetched_turns = GENERATE(false, true);
   on_each_target([] {
     check_sums_of_two<uint8_t>();
     check_sums_of_two<uint16_t>();
