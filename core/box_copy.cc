@@ -66,10 +66,10 @@ void copy_axes(std::byte* to, const std::byte* from, int64_t run_bytes, absl::Sp
   }
 }
 
-// Into a target with gaps, a shorter run than the second has too few whole lines.
+// Streamed by itself, a shorter run than the second has too few whole lines.
 constexpr int64_t kShortestStreamedRun = 1 << 10, kShortestStreamedRow = 256;
 
-// Only whole cache lines stream well, so short runs are first put together in the nearest cache.
+// Only whole cache lines stream well, so this first puts short runs together in the nearest cache.
 void stream_packed(std::byte* to, const std::byte* from, int64_t run_bytes, Axis rows) {
   std::byte together[16 << 10];
   const int64_t rows_at_once = std::ssize(together) / run_bytes;
@@ -89,6 +89,7 @@ bool streams_well(const BoxCopy& copy) {
 void stream_axes(std::byte* to, const std::byte* from, int64_t run_bytes, absl::Span<const Axis> axes) {
   if (axes.empty()) return stream_unfenced(to, from, run_bytes);
   if (axes.size() == 1 && run_bytes < kShortestStreamedRun) {
+    // Where rows go in strands, that gains more than whole lines do.
     const bool goes_straight = memory_traits.gains_from_wide_rows && run_bytes >= kShortestStreamedRow;
     const bool packs = axes[0].to_stride == run_bytes && !goes_straight;
     return packs ? stream_packed(to, from, run_bytes, axes[0]) : stream_short_rows(to, from, run_bytes, axes[0]);

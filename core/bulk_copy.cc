@@ -254,7 +254,8 @@ namespace meshcomm::internal {
 namespace {
 
 // A shorter one may lie in the nearest cache, where memcpy is quicker.
-bool prefetches_copy(int64_t bytes) { return bytes >= 32 << 10 && prefetches_turns(bytes); }
+constexpr int64_t kPrefetchedCopyFromBytes = 32 << 10;
+bool prefetches_copy(int64_t bytes) { return bytes >= kPrefetchedCopyFromBytes && prefetches_turns(bytes); }
 
 }  // namespace
 

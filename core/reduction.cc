@@ -211,11 +211,13 @@ HWY_NOINLINE void reduce_blocks(const Reduction& job, Combine combine, Finish fi
   constexpr int64_t kBlock = 1024 / sizeof(T);
   Accumulator totals[kBlock];
   T results[kBlock];
+  // These loops have no strands whose turns could be prefetched instead.
+  const bool prefetches = job.prefetches_cold_inputs || memory_traits.gains_from_prefetched_turns;
   for (int64_t begin = 0; begin < job.count; begin += kBlock) {
     const int64_t length = std::min(kBlock, job.count - begin);
     if (job.inputs.size() == 2) {
       prefetch_ahead(TwoInputs{job.inputs[0], job.inputs[1]}, job.count * sizeof(T), begin * sizeof(T), sizeof(results),
-                     job.prefetches_cold_inputs);
+                     prefetches);
     }
     for (size_t input = 0; input < job.inputs.size(); ++input) {
       const std::byte* const values = job.inputs[input] + begin * sizeof(T);

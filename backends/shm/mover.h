@@ -129,6 +129,7 @@ class Mover {
   bool prefetches_input(int64_t bytes) const { return job_.prefetches_cold_inputs && bytes >= kPrefetchedBelowBytes; }
 
   static bool beats_memcpy(int64_t bytes) {
+    // There the loop wins by its prefetches, not by its strands.
     if (memory_traits.gains_from_prefetched_turns) return prefetches_turns(bytes);
     return goes_in_strands(bytes) ||
            (memory_traits.gains_from_strands && bytes > kLoopedPastBytes && bytes < kLoopedBelowBytes);

@@ -30,10 +30,15 @@ assert "prefetcht1" in refill
 assert re.search(r"prefetchnta.*\n(?:(?!.*prefetch).*\n){6}", refill)
 assert re.search(r"prefetchnta.*\n(?:.*\n){0,5}.*prefetcht0", refill)
 
-for copy in ("stream", "store_cold", "copy_in_turns"):
-    assert any("prefetcht0" in code for name, code in moving if f"N_AVX2::{copy}(" in name), copy
-for copy in ("store", "copy_in_turns"):
-    assert any("prefetchw" in code for name, code in moving if f"N_AVX2::{copy}(" in name), copy
+store, store_cold, stream, copy_in_turns = (
+    "".join(code for name, code in moving if f"N_AVX2::{copy}(" in name)
+    for copy in ("store", "store_cold", "stream", "copy_in_turns")
+)
+assert "prefetchw" in store and "prefetchw" in copy_in_turns
+# Each copy by lines prefetches its turns, and a stream has two of them. A cold source's prefetch comes on top.
+in_turns = store.count("prefetcht0")
+assert in_turns > 0 and store_cold.count("prefetcht0") > in_turns and stream.count("prefetcht0") > 2 * in_turns
+assert re.search(r"prefetcht0 +0x1000\(", copy_in_turns)
 
 # The kinds all_reduce, reduce and reduce_scatter.
 reducing = [(name, code) for name, code in publishing if re.search(r"OpKind\)[124]>", name)]
@@ -41,9 +46,9 @@ assert len(reducing) == 6, [name for name, _ in reducing]
 without_prefetch = [name for name, code in reducing if "prefetcht0" not in code]
 assert not without_prefetch, without_prefetch
 
-# The kernels of two 16-bit inputs, for each of the five ops. With one output or two, each prefetches a line or more
-# of both inputs, and of its outputs.
+# The kernels of two 16-bit inputs, for each of the five ops. With one output or two, each prefetches both inputs
+# for a later turn and again within a turn, and claims its outputs.
 kernels = [(name, code) for name, code in moving if re.search(r"::reduce_in_vectors<[^,]*Float16,", name)]
 assert len(kernels) == 10, [name for name, _ in kernels]
-without_prefetch = [name for name, code in kernels if code.count("prefetcht0") < 4 or "prefetchw" not in code]
+without_prefetch = [name for name, code in kernels if code.count("prefetcht0") < 8 or "prefetchw" not in code]
 assert not without_prefetch, without_prefetch
