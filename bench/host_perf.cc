@@ -8,6 +8,7 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
+#include "bench/bare_all_reduce.h"
 #include "bench/perf/collectives.h"
 #include "bench/timing.h"
 
@@ -19,6 +20,7 @@ constexpr char kUsage[] =
     "  cliffs   The worst step from a size to twice that, and all over 3 times, from 8 B to 256 MiB\n"
     "  offsets  Buffers at other places within a page beside ones at its start\n"
     "  dtypes   16-bit all-reduces beside float32\n"
+    "  bare     The same all-reduces beside ones that check nothing\n"
     "  packing  Copying a strided view beside memcpy\n"
     "  dtensor  full_tensor and S(0) to S(1), for bench/compare\n"
     "  overlap  A started 16 MiB broadcast behind compute; run it unbound\n";
@@ -176,6 +178,58 @@ absl::Status time_dtypes(const World& world, std::string& report) {
   return absl::OkStatus();
 }
 
+// Microseconds an all-reduce, and the quickest bare one, without the rewriting of the input.
+absl::StatusOr<std::pair<double, double>> time_beside_bare(const World& world, BareAllReduce& bare, bool shared,
+                                                           DType dtype, ReduceOp op, int64_t bytes) {
+  using Way = BareAllReduce::Way;
+  const ProcessGroup group = world.group();
+  MESHCOMM_ASSIGN_OR_RETURN(const Tensor tensor, filled(world, shared, {bytes / size_of(dtype)}, dtype));
+  const auto rewrite = [bytes, fill = kFillByte + world.rank().value()](void* data) {
+    std::memset(data, fill, bytes);
+    return absl::OkStatus();
+  };
+  const Action by_meshcomm = [&] {
+    MESHCOMM_RETURN_IF_ERROR(rewrite(tensor.data()));
+    return group.all_reduce(tensor, op);
+  };
+  std::vector<Action> actions = {[&] { return rewrite(tensor.data()); }, by_meshcomm};
+  std::vector<std::byte> expected(bytes);
+  for (const Way way : shared ? std::vector{Way::mapped} : std::vector{Way::whole, Way::halves}) {
+    std::byte* const data = shared ? bare.shared_buffer() : static_cast<std::byte*>(tensor.data());
+    actions.emplace_back([&, call = BareAllReduce::Call{data, bytes, dtype, op, way}] {
+      MESHCOMM_RETURN_IF_ERROR(rewrite(call.data));
+      bare.run(call);
+      return absl::OkStatus();
+    });
+    MESHCOMM_RETURN_IF_ERROR(by_meshcomm());
+    std::memcpy(expected.data(), tensor.data(), bytes);
+    MESHCOMM_RETURN_IF_ERROR(actions.back()());
+    if (std::memcmp(expected.data(), data, bytes) != 0) return absl::InternalError("a bare all-reduce is wrong.");
+  }
+  MESHCOMM_ASSIGN_OR_RETURN(const std::vector<double> times, time_beside(world, bytes, actions));
+  return std::pair{times[1] - times[0], *std::min_element(times.begin() + 2, times.end()) - times[0]};
+}
+
+absl::Status time_bare(const World& world, std::string& report) {
+  MESHCOMM_ASSIGN_OR_RETURN(BareAllReduce bare, BareAllReduce::create(world));
+  report = "memory   op     bytes  float32 GB/s  of bare  bfloat16  float16\n";
+  for (const bool shared : {false, true}) {
+    for (const ReduceOp op : {ReduceOp::sum, ReduceOp::avg}) {
+      for (int64_t bytes = 1 << 10; bytes <= BareAllReduce::kLargestBytes; bytes *= 2) {
+        absl::StrAppendFormat(&report, "%s   %s %9d", memory_name(shared), to_string(op), bytes);
+        for (const DType dtype : {DType::float32, DType::bfloat16, DType::float16}) {
+          MESHCOMM_ASSIGN_OR_RETURN(const auto times, time_beside_bare(world, bare, shared, dtype, op, bytes));
+          const double gigabytes_a_second = static_cast<double>(bytes) / times.first / 1e3;
+          if (dtype == DType::float32) absl::StrAppendFormat(&report, "  %12.1f", gigabytes_a_second);
+          absl::StrAppendFormat(&report, "  %6.0f%%", 100 * times.second / times.first);
+        }
+        report += '\n';
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status time_packing(const World& world, std::string& report) {
   report = "    bytes    row  memcpy GB/s  pack  unpack\n";
   for (const int64_t bytes : {128 << 10, 1 << 20, 64 << 20}) {
@@ -268,9 +322,9 @@ absl::Status run(Part part) {
 }
 
 int run(const std::string& word) {
-  const std::map<std::string, Part> parts = {{"cliffs", time_cliffs},   {"offsets", time_offsets},
-                                             {"dtypes", time_dtypes},   {"packing", time_packing},
-                                             {"dtensor", time_dtensor}, {"overlap", time_overlap}};
+  const std::map<std::string, Part> parts = {
+      {"cliffs", time_cliffs},   {"offsets", time_offsets}, {"dtypes", time_dtypes},  {"bare", time_bare},
+      {"packing", time_packing}, {"dtensor", time_dtensor}, {"overlap", time_overlap}};
   if (!parts.contains(word)) {
     const bool wants_help = word == "--help" || word == "-h";
     (wants_help ? std::cout : std::cerr) << kUsage;
