@@ -1,9 +1,11 @@
 // An all-reduce between two ranks with nothing but its copies, the library's kernel and a spinning barrier. It checks
-// and records nothing and has no deadline, so it shows what the machine allows that kernel.
+// and records nothing and has no deadline, so it shows what the library's protocol adds, and not how good
+// its kernel is.
 #pragma once
 
 #include <fcntl.h>
 #include <hwy/cache_control.h>
+#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -23,7 +25,8 @@ namespace meshcomm::bench {
 
 class BareAllReduce {
  public:
-  static constexpr int64_t kLargestBytes = 16 << 20;
+  // Past this, rewriting a buffer takes another time by itself than between calls, so that cannot be subtracted.
+  static constexpr int64_t kLargestBytes = 8 << 20;
 
   enum class Way : uint8_t {
     mapped,  // Each rank reduces half of the two shared buffers.
@@ -41,11 +44,18 @@ class BareAllReduce {
   };
 
   static absl::StatusOr<BareAllReduce> create(const World& world) {
-    if (world.size() != 2) return absl::FailedPreconditionError("a bare all-reduce needs 2 ranks, with a core each.");
+    if (world.size() != 2 || world.local_size() != 2) {
+      return absl::FailedPreconditionError("a bare all-reduce needs 2 ranks on one host.");
+    }
     MESHCOMM_ASSIGN_OR_RETURN(const internal::FileDescriptor own, SharedMemory::create("bare", sizeof(Shared)));
-    int32_t place[] = {getpid(), own.get()};
-    MESHCOMM_ASSIGN_OR_RETURN(const Tensor view, Tensor::view(place, {2}, DType::int32, Device::cpu()));
+    int32_t place[] = {getpid(), own.get(), sched_getcpu()};
+    MESHCOMM_ASSIGN_OR_RETURN(const Tensor view, Tensor::view(place, {3}, DType::int32, Device::cpu()));
     MESHCOMM_RETURN_IF_ERROR(world.group().broadcast(view, GroupRank(0)));
+    cpu_set_t cores;
+    sched_getaffinity(0, sizeof(cores), &cores);
+    if (world.rank() != GlobalRank(0) && CPU_ISSET(place[2], &cores)) {
+      return absl::FailedPreconditionError("a bare all-reduce spins, so its ranks need --bind-to-cores.");
+    }
     const std::string path = absl::StrFormat("/proc/%d/fd/%d", place[0], place[1]);
     const internal::FileDescriptor first(open(path.c_str(), O_RDWR));
     if (!first.valid()) return absl::ErrnoToStatus(errno, path);

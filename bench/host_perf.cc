@@ -193,9 +193,11 @@ absl::StatusOr<std::pair<double, double>> time_beside_bare(const World& world, B
     return group.all_reduce(tensor, op);
   };
   std::vector<Action> actions = {[&] { return rewrite(tensor.data()); }, by_meshcomm};
+  std::vector<Way> ways = {Way::whole, Way::halves};
+  if (shared) ways.push_back(Way::mapped);
   std::vector<std::byte> expected(bytes);
-  for (const Way way : shared ? std::vector{Way::mapped} : std::vector{Way::whole, Way::halves}) {
-    std::byte* const data = shared ? bare.shared_buffer() : static_cast<std::byte*>(tensor.data());
+  for (const Way way : ways) {
+    std::byte* const data = way == Way::mapped ? bare.shared_buffer() : static_cast<std::byte*>(tensor.data());
     actions.emplace_back([&, call = BareAllReduce::Call{data, bytes, dtype, op, way}] {
       MESHCOMM_RETURN_IF_ERROR(rewrite(call.data));
       bare.run(call);

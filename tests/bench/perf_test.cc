@@ -1,4 +1,10 @@
 // What the *_perf programs print, not how fast they are.
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
 #include "absl/strings/str_split.h"
 #include "bench/perf/collectives.h"
 #include "bench/perf/driver.h"
@@ -67,6 +73,36 @@ TEST_CASE("every program of the family checks its own kind of result") {
       {"scatter_perf -r 1 -o max", {{"9600", "800", "float", "none", "1", "0", "0"}}},
       {"sendrecv_perf", {{"9600", "2400", "float", "none", "-1", "0", "N/A"}}}};
   for (const auto& [command, rows] : cases) EXPECT_EQ(facts(run_perf(3, command + " -b 9600 -e 9600 -n 2")), rows);
+}
+
+TEST_CASE("the JSON file has the table's rows, and one that cannot be written fails the run") {
+  const std::string path = "rows-" + std::to_string(getpid()) + ".json";
+  const Outcome outcome = run_perf(2, "alltoall_perf -b 64 -e 128 -f 2 -n 2 -J " + path);
+  const nlohmann::json file = nlohmann::json::parse(std::ifstream(path));
+  std::filesystem::remove(path);
+  CHECK(file.at("name") == "alltoall_perf");
+  std::vector<Words> rows;
+  for (const nlohmann::json& row : file.at("results")) {
+    CHECK(row.at("out_of_place").at("time") > 0);
+    rows.push_back({row.at("size").dump(), row.at("count").dump(), row.at("type"), row.at("redop"),
+                    row.at("root").dump(), row.at("out_of_place").at("nwrong").dump(),
+                    row.at("in_place").at("nwrong").is_null() ? "N/A" : "a number"});
+  }
+  CHECK(rows.size() == 2);
+  EXPECT_EQ(rows, facts(outcome));
+
+  const Outcome refused = run_perf(2, "alltoall_perf -b 64 -e 64 -n 2 -J absent/" + path);
+  CHECK(refused.exit_code != 0);
+  CHECK(says(refused, "could not write absent/" + path));
+}
+
+TEST_CASE("host_perf refuses a bare all-reduce that would spin without a core for each of two ranks") {
+  for (const auto& [ranks, cause] : {std::pair{2, "need --bind-to-cores"}, {3, "needs 2 ranks on one host"}}) {
+    const Outcome outcome = run_perf(ranks, "host_perf bare");
+    INFO(outcome.output);
+    CHECK(outcome.exit_code != 0);
+    CHECK(says(outcome, cause));
+  }
 }
 
 TEST_CASE("data that does not arrive is counted and fails the run") {

@@ -47,8 +47,8 @@ without_prefetch = [name for name, code in reducing if "prefetcht0" not in code]
 assert not without_prefetch, without_prefetch
 
 # The kernels of two 16-bit inputs, for each of the five ops. With one output or two, each prefetches both inputs
-# for a later turn and again within a turn, and claims its outputs.
+# and claims its outputs for a later turn, which makes four prefetches to three claims. Those within a turn come on top.
 kernels = [(name, code) for name, code in moving if re.search(r"::reduce_in_vectors<[^,]*Float16,", name)]
 assert len(kernels) == 10, [name for name, _ in kernels]
-without_prefetch = [name for name, code in kernels if code.count("prefetcht0") < 8 or "prefetchw" not in code]
-assert not without_prefetch, without_prefetch
+for name, code in kernels:
+    assert 0 < 4 * code.count("prefetchw") < 3 * code.count("prefetcht0"), name
