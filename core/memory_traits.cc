@@ -37,7 +37,8 @@ MemoryTraits traits_of_processor() {
             .gains_from_early_deals = !is_after_zen4,
             .gains_from_dirtied_lines = is_zen4,
             .gains_from_cold_prefetches = is_after_zen4,
-            .gains_from_narrow_float16 = is_zen4};
+            .gains_from_narrow_float16 = is_zen4,
+            .gains_from_halved_conversions = is_before_zen4};
   }
 #endif
   return {.usable_cache_bytes = reach};

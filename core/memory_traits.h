@@ -8,21 +8,22 @@ namespace meshcomm::internal {
 inline constexpr int64_t kLine = 64;  // Of a cache, in bytes.
 
 struct MemoryTraits {
-  int64_t usable_cache_bytes;         // Of the last level.
-  bool gains_from_strands;            // See in_strands().
-  bool gains_from_prefetched_turns;   // See in_prefetched_strands().
-  bool gains_from_prefetched_stamps;  // From taking a polled line back some steps before writing it.
-  bool gains_from_spare_lines;        // From that and repeating the line. See backends/shm/spare_lines.h.
-  bool gains_from_cached_own_pieces;  // Beside streamed ones. See Collective::caches_own_piece.
-  bool gains_from_spread_arenas;      // See suggest_address().
-  bool gains_from_joined_copies;      // See joins_copies().
-  bool gains_from_early_deals;        // From refilling the trays of a long all_reduce or reduce while emptying them.
-  bool gains_from_dirtied_lines;      // See dirty_lines().
-  bool gains_from_cold_prefetches;    // See kColdLeadBytes.
-  bool gains_from_narrow_float16;     // Zen 4 converts 8 lanes twice in less time than 16 once. Zen 5 does not.
-  bool gains_from_wide_rows;          // From whole-line vectors, target prefetches and strands for short rows.
-  bool gains_from_demoted_payloads;   // See demote_lines().
-  double far_nanoseconds = 85;        // A line that takes longer is on a far core. About one fetch from memory.
+  int64_t usable_cache_bytes;          // Of the last level.
+  bool gains_from_strands;             // See in_strands().
+  bool gains_from_prefetched_turns;    // See in_prefetched_strands().
+  bool gains_from_prefetched_stamps;   // From taking a polled line back some steps before writing it.
+  bool gains_from_spare_lines;         // From that and repeating the line. See backends/shm/spare_lines.h.
+  bool gains_from_cached_own_pieces;   // Beside streamed ones. See Collective::caches_own_piece.
+  bool gains_from_spread_arenas;       // See suggest_address().
+  bool gains_from_joined_copies;       // See joins_copies().
+  bool gains_from_early_deals;         // From refilling the trays of a long all_reduce or reduce while emptying them.
+  bool gains_from_dirtied_lines;       // See dirty_lines().
+  bool gains_from_cold_prefetches;     // See kColdLeadBytes.
+  bool gains_from_narrow_float16;      // Zen 4 converts 8 lanes twice in less time than 16 once. Zen 5 does not.
+  bool gains_from_halved_conversions;  // See TradedCollectives::all_reduce_in_pair().
+  bool gains_from_wide_rows;           // From whole-line vectors, target prefetches and strands for short rows.
+  bool gains_from_demoted_payloads;    // See demote_lines().
+  double far_nanoseconds = 85;         // A line that takes longer is on a far core. About one fetch from memory.
 };
 
 extern MemoryTraits memory_traits;

@@ -29,6 +29,17 @@ using TwoInputs = std::array<const std::byte*, 2>;
 // Whether `op` has a meaning for `inputs` values of `dtype`.
 absl::Status check_reducible(DType dtype, ReduceOp op, int inputs);
 
+// Whether its kernel widens floats to float32 and rounds them back.
+constexpr bool converts_elements(DType dtype, ReduceOp op) {
+  return is_floating(dtype) && size_of(dtype) <= 2 && op != ReduceOp::min && op != ReduceOp::max;
+}
+
+// Whether its kernel takes longer than fetching the inputs does, even from a far core.
+constexpr bool reduces_slowly(DType dtype, ReduceOp op) {
+  if (is_floating(dtype)) return size_of(dtype) == 1 && converts_elements(dtype, op);
+  return op == (is_complex(dtype) ? ReduceOp::product : ReduceOp::avg);
+}
+
 void reduce_on_cpu(const Reduction& reduction);
 
 // What that calls for two or more inputs. A caller with many short reductions, or time to spare first, looks it up

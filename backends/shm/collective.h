@@ -7,6 +7,11 @@
 
 namespace meshcomm::internal::shm {
 
+// Of a buffer, in bytes.
+struct Part {
+  int64_t at, bytes;
+};
+
 // Where each member's piece lies in a buffer, in bytes.
 class Division {
  public:

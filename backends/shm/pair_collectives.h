@@ -18,6 +18,7 @@ class PairCollectives {
   static bool can_run(const FlatOp& op, int64_t bytes) {
     if (!op.in_counts.empty() || !op.out_counts.empty()) return false;
     if (bytes <= kInlineUpToBytes) return true;
+    if (takes_two_phases(op, bytes, 2)) return false;
     // Only an all_to_all has gaps. A member with some may go to TradedCollectives alone, which takes this very step.
     return bytes < kMappedFromBytes && !op.in_spacing.has_gaps() && !op.out_spacing.has_gaps();
   }

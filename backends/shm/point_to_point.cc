@@ -1,5 +1,6 @@
 #include "meshcomm/backends/shm/point_to_point.h"
 
+#include "meshcomm/backends/shm/collective.h"
 #include "meshcomm/backends/shm/tuning.h"
 #include "meshcomm/core/memory_traits.h"
 #include "meshcomm/core/status_macros.h"
@@ -9,10 +10,6 @@ namespace {
 
 // More are no quicker one way, and slower when both sides send.
 constexpr int kChunks = 2;
-
-struct Part {
-  int64_t at, bytes;
-};
 
 // What `rank` copies of a message that is copied once. Its half is the same whichever way the message goes, so the
 // lines of a buffer that is sent back and forth stay in its cache.

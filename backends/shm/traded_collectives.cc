@@ -8,11 +8,15 @@ namespace {
 // Between far cores, chunks that come from memory and go there are a little quicker through it than on a tray's lines.
 bool bypasses_caches(const Collective& call) { return call.far && call.streaming; }
 
+// Between near cores, converting half of a 16-bit buffer takes longer than the step that brings it back reduced.
+bool asks_for_halves(const Collective& call) {
+  return memory_traits.gains_from_halved_conversions && !call.far && converts_elements(call.op->dtype, call.op->reduce);
+}
+
 }  // namespace
 
 bool TradedCollectives::can_run(const Collective& call) const {
   const bool is_pair = endpoint_.size() == 2;
-  const bool is_long = call.own_bytes * endpoint_.size() > kOnePhaseUpToBytes;
   switch (call.op->kind) {
     case OpKind::all_to_all:
     case OpKind::reduce_scatter:
@@ -20,9 +24,9 @@ bool TradedCollectives::can_run(const Collective& call) const {
     case OpKind::all_gather:  // Among more, one slot serves all the readers.
       return is_pair;
     case OpKind::all_reduce:
-      return is_pair || is_long;
+      return is_pair || takes_two_phases(*call.op, call.own_bytes, endpoint_.size());
     case OpKind::reduce:
-      return !is_pair && is_long;
+      return !is_pair && takes_two_phases(*call.op, call.own_bytes, endpoint_.size());
     default:
       return false;
   }
@@ -37,8 +41,8 @@ absl::Status TradedCollectives::run(const Collective& call) {
     case OpKind::all_gather:
       return all_gather_in_pair(call);
     default:
-      return call.own_bytes * endpoint_.size() > kOnePhaseUpToBytes ? reduce_in_two_phases(call)
-                                                                    : all_reduce_in_pair(call);
+      return takes_two_phases(*call.op, call.own_bytes, endpoint_.size()) ? reduce_in_two_phases(call)
+                                                                          : all_reduce_in_pair(call);
   }
 }
 
@@ -168,19 +172,41 @@ absl::Status TradedCollectives::all_gather_in_pair(const Collective& call) {
       });
 }
 
-// Both reduce all of it.
+// Both reduce all of it, unless either asks for halves beside its stamp. Then each reduces one, and gives the tray back
+// with the result. A byte has one place on the tray either way, so neither waits for the other's wish before dealing.
 absl::Status TradedCollectives::all_reduce_in_pair(const Collective& call) {
+  static_assert(kOnePhaseUpToBytes <= kSlotBytes, "It has one tray");
   const FlatOp& op = *call.op;
+  const int rank = endpoint_.rank();
   const int peer = endpoint_.after(1);
-  const auto bytes = [&](int64_t at) { return chunk_at(at, trays_.bytes(), call.own_bytes); };
-  return trade(
-      call.own_bytes, [&](int64_t at, int tray) { mover_.copy(trays_.own(tray, peer), op.in + at, bytes(at)); },
-      [&](int64_t at, int tray, uint64_t step) {
-        MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step));
-        gather_inputs(op.in + at, tray);
-        mover_.reduce(inputs_, {{op.out + at, false}}, bytes(at));
-        return absl::OkStatus();
-      });
+  const int64_t cut = call.own_bytes / 2 / kStrandTurnBytes * kStrandTurnBytes;
+  const Part whole{0, call.own_bytes}, halves[] = {{0, cut}, {cut, call.own_bytes - cut}};
+  std::byte* const lent = trays_.own(0, peer);
+  std::byte* const borrowed = trays_.theirs(0, peer);
+
+  const bool asks = asks_for_halves(call);
+  const Part dealt = asks ? halves[peer] : whole;
+  const uint64_t step = steps_.reserve(1);
+  MESHCOMM_RETURN_IF_ERROR(steps_.claim(step));
+  mover_.relay({lent + dealt.at}, {op.in + dealt.at}, dealt.bytes, false);
+  steps_.stamp(step, [asks](std::byte* wish) { *wish = std::byte{asks}; });
+  const StampLine* line = nullptr;
+  MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step, line));
+  const bool is_halved = asks || line->beside_stamp[0] != std::byte{0};
+
+  const Part own = is_halved ? halves[rank] : whole;
+  inputs_[rank] = op.in + own.at;
+  inputs_[peer] = borrowed + own.at;
+  const CopyTarget targets[] = {{op.out + own.at, false}, {borrowed + own.at, false}};
+  mover_.reduce(inputs_, {targets, is_halved ? 2U : 1U}, own.bytes);
+  if (!is_halved) {
+    trays_.note_traded(0);
+    steps_.consume_below(step + 1);
+    return absl::OkStatus();
+  }
+  MESHCOMM_RETURN_IF_ERROR(steps_.barrier());
+  mover_.relay({op.out + halves[peer].at}, {lent + halves[peer].at}, halves[peer].bytes, false);
+  return absl::OkStatus();
 }
 
 // The buffer goes in rounds of one chunk for each member. A round has two steps: in the first the members deal out

@@ -5,7 +5,9 @@
 #include <bit>
 #include <cstdint>
 
+#include "meshcomm/backends/flat_op.h"
 #include "meshcomm/backends/shm/segment.h"
+#include "meshcomm/core/reduction.h"
 #include "meshcomm/core/strands.h"
 
 namespace meshcomm::internal::shm {
@@ -32,6 +34,12 @@ inline constexpr int64_t kFetchedTwiceBelowBytes = 48 << 10;
 // Up to here, a reduction's time is in its steps, so each member reads all the inputs and saves one.
 inline constexpr int64_t kOnePhaseUpToBytes = 32 << 10;
 static_assert(kOnePhaseUpToBytes < kStrandsFromBytes, "A member that goes in strands may keep the other of two NaNs");
+
+// Whether each member reduces a share, and a second step spreads the results.
+inline bool takes_two_phases(const FlatOp& op, int64_t bytes, int members) {
+  return bytes * members > kOnePhaseUpToBytes ||
+         (op.kind == OpKind::all_reduce && bytes > kInlineUpToBytes && reduces_slowly(op.dtype, op.reduce));
+}
 
 // Up to here, waiting for the answer to a send's offer can take longer than the copy that it may save.
 inline constexpr int64_t kUnansweredUpToBytes = 256 << 10;

@@ -10,8 +10,8 @@
 namespace meshcomm::test {
 namespace {
 
-// One size for each path: inline, one phase, two phases or mapped, and many rounds.
-constexpr int64_t kCounts[] = {1, 67, 2001, 3001, 9001, 300'001};
+// One size for each path: inline, one phase, halves, two phases or mapped, and many rounds.
+constexpr int64_t kCounts[] = {1, 67, 2001, 3001, 5001, 9001, 300'001};
 
 Job on_cpu(int size) {
   Job job{size};

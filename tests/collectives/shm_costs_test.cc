@@ -385,6 +385,50 @@ TEST_CASE("inputs are prefetched as cold only once they outgrow the cache, or ar
   CHECK(in_third_call(OpKind::broadcast, false) == (gains && outgrows && !far ? kBytes : 0));
 }
 
+// The first member's, on plain memory. It takes two calls to find the distance, so this is of the third.
+Cost cost_of_all_reduce(int members, DType dtype, ReduceOp reduce, int64_t bytes) {
+  const auto cost_in = [&](int calls) {
+    return costs_of_calls(members, kLine, false, [&](int, std::byte*, auto run) {
+      std::vector<std::byte> plain(bytes);
+      FlatOp op{.kind = OpKind::all_reduce, .in = plain.data(), .out = plain.data(), .count = bytes / size_of(dtype)};
+      op.dtype = dtype;
+      op.reduce = reduce;
+      for (int call = 0; call < calls; ++call) run(op);
+    })[0];
+  };
+  const Cost before = cost_in(2), after = cost_in(3);
+  return {.steps = after.steps - before.steps, .bytes_read = after.bytes_read - before.bytes_read};
+}
+
+TEST_CASE("a pair reduces a half each only if it is near, and its kernel converts") {
+  const bool far = GENERATE(false, true), gains = GENERATE(false, true);
+  const auto restore = pretend(far);
+  memory_traits.gains_from_halved_conversions = gains;
+  for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32, DType::int16}) {
+    for (const ReduceOp reduce : {ReduceOp::sum, ReduceOp::max}) {
+      INFO(dtype << " " << reduce);
+      const bool is_16_bit_float = dtype == DType::bfloat16 || dtype == DType::float16;
+      const bool is_halved = gains && !far && is_16_bit_float && reduce == ReduceOp::sum;
+      const Cost cost = cost_of_all_reduce(2, dtype, reduce, kMappedFromBytes);
+      CHECK(cost.steps == (is_halved ? 3 : 2));
+      CHECK(cost.bytes_read == (is_halved ? 2 : 3) * kMappedFromBytes);
+    }
+  }
+}
+
+TEST_CASE("an all-reduce with a slow kernel is shared out unless it goes inline") {
+  const int n = GENERATE(2, 5);
+  const int64_t share = kInlineUpToBytes, bytes = n * share;
+  for (const auto& [dtype, reduce] : {std::pair{DType::float8_e5m2, ReduceOp::sum},
+                                      {DType::int32, ReduceOp::avg},
+                                      {DType::complex64, ReduceOp::product}}) {
+    INFO(dtype << " on " << n);
+    CHECK(cost_of_all_reduce(n, dtype, reduce, kInlineUpToBytes).steps == 1);
+    CHECK(cost_of_all_reduce(n, dtype, reduce, bytes).bytes_read == 3 * bytes - 2 * share);
+    CHECK(cost_of_all_reduce(n, dtype, dtype == DType::float8_e5m2 ? ReduceOp::max : ReduceOp::sum, bytes).steps == 1);
+  }
+}
+
 TEST_CASE("a slot with several readers is not demoted") {
   const auto restore = pretend(false);
   memory_traits.gains_from_demoted_payloads = true;

@@ -7,14 +7,36 @@
 #include "meshcomm/backends/shm/distance.h"
 #include "meshcomm/backends/shm/tuning.h"
 #include "meshcomm/core/memory_traits.h"
+#include "meshcomm/core/reduction.h"
 #include "tests/collectives/op_model.h"
 #include "tests/support/catch.h"
 #include "tests/support/ranks.h"
+#include "tests/support/tensors.h"
 
 namespace meshcomm::test {
 namespace {
 
 namespace shm = internal::shm;
+
+// For dtypes that check_trial() lacks. The kernel has tests of its own, so here it is the model.
+void check_all_reduce(const World& world, DType dtype, ReduceOp op, int64_t count, uint64_t seed) {
+  std::vector<Bytes> inputs(world.size());
+  std::vector<const std::byte*> places(world.size());
+  for (int rank = 0; rank < world.size(); ++rank) {
+    inputs[rank] = random_bytes(count * size_of(dtype), seed * world.size() + rank);
+    for (uint8_t& byte : inputs[rank]) byte &= 0xbf;  // Finite in every dtype.
+    places[rank] = reinterpret_cast<const std::byte*>(inputs[rank].data());
+  }
+  Bytes expected(inputs[0].size());
+  auto* const result = reinterpret_cast<std::byte*>(expected.data());
+  internal::reduce_on_cpu({places, {&result, 1}, count, dtype, op});
+
+  const auto start = static_cast<int64_t>((seed + world.rank().value()) % 3);
+  const Tensor tensor = VALUE(VALUE(Tensor::empty({start + count}, dtype)).narrow(0, start, count));
+  set_bytes(tensor, inputs[world.rank().value()]);
+  EXPECT_OK(world.group().all_reduce(tensor, op));
+  EXPECT_EQ(bytes_of(tensor), expected);
+}
 
 TEST_CASE("every operation is right on both sides of each path's threshold", "[cpu]") {
   const int ranks = GENERATE(1, 2, 3, 4, 5, 6, 7, 8);
@@ -133,6 +155,49 @@ TEST_CASE("operations of any number of chunks follow each other on the trays", "
                    .uneven = random() % 4 == 0,
                    .in_place = random() % 2 == 0,
                    .seed = seed});
+    }
+  });
+}
+
+TEST_CASE("a pair's 16-bit all-reduces are right, and so are the trays after them, whoever asks for halves",
+          "[cpu][one host]") {
+  const absl::Cleanup restore = [traits = internal::memory_traits] { internal::memory_traits = traits; };
+  internal::memory_traits.gains_from_halved_conversions = true;
+  internal::memory_traits.far_nanoseconds = INFINITY;
+  Job job{2};
+  const int far_ranks = GENERATE(0b00, 0b01, 0b10, 0b11);
+  if (far_ranks != 0) {  // Otherwise the ranks can be threads under ThreadSanitizer.
+    job.before_joining = [=](int rank) {
+      if ((far_ranks >> rank & 1) != 0) internal::memory_traits.far_nanoseconds = -1;
+    };
+  }
+  on_ranks(job, [](const World& world) {
+    constexpr ReduceOp kOps[] = {ReduceOp::sum, ReduceOp::avg, ReduceOp::product, ReduceOp::max};
+    constexpr int64_t kFewest = shm::kMappedFromBytes / 2, kMost = shm::kOnePhaseUpToBytes / 4;
+    std::mt19937_64 random(2);
+    for (uint64_t seed = 0; seed < 120; ++seed) {
+      const int64_t counts[] = {kFewest, kMost, std::uniform_int_distribution(kFewest, kMost)(random)};
+      const DType dtype = random() % 2 == 0 ? DType::bfloat16 : DType::float16;
+      check_all_reduce(world, dtype, kOps[random() % std::size(kOps)], counts[seed % 3], seed);
+      if (random() % 2 == 0)
+        check_trial(world, world.group(), {.kind = OpKind::all_gather, .rows = 1500, .seed = seed});
+    }
+  });
+}
+
+TEST_CASE("all-reduces with slow kernels are right on both sides of where they take two phases", "[cpu][one host]") {
+  on_ranks(GENERATE(2, 3, 7), [](const World& world) {
+    const std::pair<DType, ReduceOp> kernels[] = {{DType::float8_e4m3fn, ReduceOp::sum},
+                                                  {DType::float8_e5m2, ReduceOp::avg},
+                                                  {DType::int16, ReduceOp::avg},
+                                                  {DType::complex128, ReduceOp::product}};
+    uint64_t seed = 0;
+    for (const auto& [dtype, op] : kernels) {
+      const int64_t most_inline = shm::kInlineUpToBytes / size_of(dtype);
+      for (const int64_t count : {most_inline, most_inline + 1, 3 * most_inline + 5, 8 * most_inline + 1}) {
+        check_all_reduce(world, dtype, op, count, ++seed);
+        check_trial(world, world.group(), {.kind = OpKind::all_to_all, .rows = 300, .seed = seed});
+      }
     }
   });
 }
