@@ -208,8 +208,11 @@ absl::StatusOr<std::pair<double, double>> time_beside_bare(const World& world, B
     MESHCOMM_RETURN_IF_ERROR(actions.back()());
     if (std::memcmp(expected.data(), data, bytes) != 0) return absl::InternalError("a bare all-reduce is wrong.");
   }
+  if (shared) actions.emplace_back([&] { return rewrite(bare.shared_buffer()); });
   MESHCOMM_ASSIGN_OR_RETURN(const std::vector<double> times, time_beside(world, bytes, actions));
-  return std::pair{times[1] - times[0], *std::min_element(times.begin() + 2, times.end()) - times[0]};
+  const double on_tensor = std::min(times[2], times[3]) - times[0];
+  // The mapped way has a buffer of its own, which may take another time to rewrite.
+  return std::pair{times[1] - times[0], shared ? std::min(on_tensor, times[4] - times[5]) : on_tensor};
 }
 
 absl::Status time_bare(const World& world, std::string& report) {
