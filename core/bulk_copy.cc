@@ -254,8 +254,9 @@ namespace meshcomm::internal {
 namespace {
 
 // A shorter one may lie in the nearest cache, where memcpy is quicker.
-constexpr int64_t kPrefetchedCopyFromBytes = 32 << 10;
-bool prefetches_copy(int64_t bytes) { return bytes >= kPrefetchedCopyFromBytes && prefetches_turns(bytes); }
+bool prefetches_copy(int64_t bytes) {
+  return prefetches_turns(bytes) && bytes >= memory_traits.nearest_cache_bytes * 2 / 3;
+}
 
 }  // namespace
 
@@ -269,9 +270,10 @@ void copy_cold(std::byte* to, const std::byte* from, int64_t bytes) { MESHCOMM_D
 
 void copy_long(std::byte* to, const std::byte* from, int64_t bytes) {
   if (stalls_string_copy(to, from) || prefetches_copy(bytes)) return copy_in_strands(to, from, bytes);
-  // A memcpy that outgrows the core's own cache may change to a slower loop.
-  constexpr int64_t kStretch = 128 << 10;
-  for (int64_t at = 0; at < bytes; at += kStretch) std::memcpy(to + at, from + at, std::min(kStretch, bytes - at));
+  // A memcpy that outgrows the core's own cache may change to a slower loop. Its size is still zero for a caller's
+  // static initialiser that runs before ours.
+  const int64_t stretch = std::max(memory_traits.own_cache_bytes / 4, kLongestPlainMemcpyBytes);
+  for (int64_t at = 0; at < bytes; at += stretch) std::memcpy(to + at, from + at, std::min(stretch, bytes - at));
 }
 
 void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {

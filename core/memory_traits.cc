@@ -9,13 +9,10 @@ namespace {
 // What helps one Zen can cost another half of its speed. Later ones are taken for Zen 5, and all of Intel's for
 // Sapphire Rapids. Other makers' processors, which were never timed, get the plainest way.
 MemoryTraits traits_of_processor() {
-  // Not sysconf(), which on AMD adds up the caches of the whole socket.
-  const int64_t reach = cache_reach("/sys/devices/system/cpu/cpu0/cache/index3/size");
 #ifdef __x86_64__
   __builtin_cpu_init();
   if (__builtin_cpu_is("intel")) {
-    return {.usable_cache_bytes = reach,
-            .gains_from_strands = true,
+    return {.gains_from_strands = true,
             .gains_from_prefetched_turns = true,
             .gains_from_spare_lines = true,
             .gains_from_early_deals = true,
@@ -27,8 +24,7 @@ MemoryTraits traits_of_processor() {
     const bool is_before_zen4 = !__builtin_cpu_supports("avx512f");
     const bool is_zen4 = __builtin_cpu_is("amdfam19h") && !is_before_zen4;
     const bool is_after_zen4 = !is_before_zen4 && !is_zen4;
-    return {.usable_cache_bytes = reach,
-            .gains_from_strands = is_before_zen4,
+    return {.gains_from_strands = is_before_zen4,
             .gains_from_prefetched_stamps = !is_after_zen4,
             .gains_from_spare_lines = true,
             .gains_from_cached_own_pieces = !is_after_zen4,
@@ -41,18 +37,30 @@ MemoryTraits traits_of_processor() {
             .gains_from_halved_conversions = is_before_zen4};
   }
 #endif
-  return {.usable_cache_bytes = reach};
+  return {};
+}
+
+MemoryTraits traits_of_machine() {
+  MemoryTraits traits = traits_of_processor();
+  // Not sysconf(), which on AMD adds up the caches of the whole socket.
+  read_cache_sizes("/sys/devices/system/cpu/cpu0/cache", traits);
+  return traits;
 }
 
 }  // namespace
 
-int64_t cache_reach(const char* size_file) {
-  constexpr int64_t kUsualReachKib = 32 << 10;  // A core seldom reaches more, however large the cache is in all.
-  int64_t kib = 0;
-  std::ifstream(size_file) >> kib;
-  return (kib > 0 ? std::min(kib, kUsualReachKib) : kUsualReachKib) << 10;
+void read_cache_sizes(const std::string& folder, MemoryTraits& traits) {
+  const auto size_at = [&](const char* index, int64_t usual) {
+    int64_t kib = 0;
+    std::ifstream(folder + "/index" + index + "/size") >> kib;  // As in "8192K".
+    return kib > 0 ? kib << 10 : usual;
+  };
+  constexpr int64_t kUsualReach = 32 << 20;  // A core seldom reaches more, however large the cache is in all.
+  traits.nearest_cache_bytes = size_at("0", traits.nearest_cache_bytes);
+  traits.own_cache_bytes = size_at("2", traits.own_cache_bytes);
+  traits.usable_cache_bytes = std::min(size_at("3", kUsualReach), kUsualReach);
 }
 
-MemoryTraits memory_traits = traits_of_processor();
+MemoryTraits memory_traits = traits_of_machine();
 
 }  // namespace meshcomm::internal

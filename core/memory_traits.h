@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 namespace meshcomm::internal {
 
@@ -24,12 +25,14 @@ struct MemoryTraits {
   bool gains_from_wide_rows;           // From whole-line vectors, target prefetches and strands for short rows.
   bool gains_from_demoted_payloads;    // See demote_lines().
   double far_nanoseconds = 85;         // A line that takes longer is on a far core. About one fetch from memory.
+  int64_t nearest_cache_bytes = 32 << 10;  // A core's first level, for data.
+  int64_t own_cache_bytes = 1 << 20;       // Its second.
 };
 
 extern MemoryTraits memory_traits;
 
-// The bytes of a shared cache that one core can count on, from the kernel's file that gives its size, as in "8192K".
-int64_t cache_reach(const char* size_file);
+// Reads the sizes from the kernel's folder for a core's caches. One that is not there stays a usual one.
+void read_cache_sizes(const std::string& folder, MemoryTraits& traits);
 
 // Whether work that reads and writes `bytes` in all would only flush the last-level cache by writing through it.
 inline bool outgrows_cache(int64_t bytes) { return bytes > memory_traits.usable_cache_bytes; }

@@ -7,7 +7,7 @@ namespace {
 
 // Otherwise an all-gather's own piece is written along with the peers' copies, so that it is fetched only once.
 bool gathers_own_piece_last(const Collective& call) {
-  return !call.streaming && call.own_bytes < kFetchedTwiceBelowBytes;
+  return !call.streaming && call.own_bytes < fetched_twice_below_bytes();
 }
 
 }  // namespace

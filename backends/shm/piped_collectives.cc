@@ -175,7 +175,7 @@ absl::Status PipedCollectives::reduce(const Collective& call) {
         const int64_t bytes = chunk_at(at, whole.chunk, call.own_bytes);
         mover_.reduce(inputs_, {{op.out + at, call.streaming && op.out != op.in}}, bytes);
         // Here dirtying is a pass of its own, which a longer call does not repay.
-        if (dirties_slots(call) && call.own_bytes < kStaysWithReaderUpToBytes) {
+        if (dirties_slots(call) && call.own_bytes < stays_with_reader_up_to_bytes()) {
           mover_.dirty(steps_.slot(endpoint_.after(1), step).payload(whole.slot_bytes), bytes);
         }
         return absl::OkStatus();

@@ -1,4 +1,5 @@
-// Where one way of moving bytes gives way to another.
+// Where one way of moving bytes gives way to another. What depends on fitting a cache follows that cache's size. The
+// constants weigh a copy against a step, a fence or a prefetch, and members must agree on those that shape a protocol.
 #pragma once
 
 #include <algorithm>
@@ -29,7 +30,7 @@ inline constexpr int64_t kDemotedUpToBytes = 4 << 10, kDemotedTrayUpToBytes = 2 
 inline constexpr int64_t kMappedFromBytes = 8 << 10;
 
 // A shorter piece stays in or beside the nearest cache, so copying it again later costs nothing more.
-inline constexpr int64_t kFetchedTwiceBelowBytes = 48 << 10;
+inline int64_t fetched_twice_below_bytes() { return memory_traits.nearest_cache_bytes * 3 / 2; }
 
 // Up to here, a reduction's time is in its steps, so each member reads all the inputs and saves one.
 inline constexpr int64_t kOnePhaseUpToBytes = 32 << 10;
@@ -44,12 +45,12 @@ inline bool takes_two_phases(const FlatOp& op, int64_t bytes, int members) {
 // Up to here, waiting for the answer to a send's offer can take longer than the copy that it may save.
 inline constexpr int64_t kUnansweredUpToBytes = 256 << 10;
 
-// Up to here, a piece that a peer has read stays in that core's own cache, which on Zen 4 is twice this.
-inline constexpr int64_t kStaysWithReaderUpToBytes = 512 << 10;
+// Up to here, a piece that a peer has read stays in that core's own cache, beside its copy.
+inline int64_t stays_with_reader_up_to_bytes() { return memory_traits.own_cache_bytes / 2; }
 
 // Even from a near core.
 inline bool is_slow_to_take_back(int64_t bytes) {
-  return memory_traits.gains_from_dirtied_lines && bytes <= kStaysWithReaderUpToBytes;
+  return memory_traits.gains_from_dirtied_lines && bytes <= stays_with_reader_up_to_bytes();
 }
 
 // Whether the only reader of a slot or an enclosure calls dirty_lines() on it. A streamed one is not taken back, and a

@@ -70,8 +70,8 @@ TEST_CASE("whether a member minds the distance does not depend on where its own 
   std::byte plain{};
   const FlatOp op{.kind = OpKind::gather, .in = GENERATE(false, true) ? arena->data() : &plain};
   for (const bool is_far : {false, true}) {
-    CHECK(!choice.choose({.op = &op, .largest = kStaysWithReaderUpToBytes}, is_far).minds_distance);
-    CHECK(choice.choose({.op = &op, .largest = 4 * kStaysWithReaderUpToBytes}, is_far).minds_distance);
+    CHECK(!choice.choose({.op = &op, .largest = stays_with_reader_up_to_bytes()}, is_far).minds_distance);
+    CHECK(choice.choose({.op = &op, .largest = 4 * stays_with_reader_up_to_bytes()}, is_far).minds_distance);
   }
 }
 

@@ -5,7 +5,7 @@
 namespace meshcomm::internal {
 
 // For a backend that is tested without a world.
-class PlainMonitor final : public GroupMonitor {
+class PlainMonitor : public GroupMonitor {
  public:
   absl::Status status() const override { return absl::OkStatus(); }
   bool has_left(GroupRank) override { return false; }

@@ -1,6 +1,5 @@
 // Holds the shared-memory algorithms to the costs in docs/performance.md, at more members than there are cores to time.
 #include <cmath>
-#include <thread>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -12,38 +11,17 @@
 #include "meshcomm/core/memory_traits.h"
 #include "meshcomm/core/shape_math.h"
 #include "tests/collectives/plain_monitor.h"
+#include "tests/collectives/shm_members.h"
 #include "tests/support/catch.h"
 #include "tests/support/checks.h"
 
 namespace meshcomm::internal::shm {
 namespace {
 
-// Each member's cost of the calls that `make_calls(rank, its arena, run)` gives to `run`.
 template <class MakeCalls>
 std::vector<Cost> costs_of_calls(int members, int64_t arena_bytes, bool crowded, MakeCalls make_calls) {
-  const auto segment = VALUE(SharedMemory::map(VALUE(create_segment(members))));
-  std::vector<std::shared_ptr<SharedMemory>> arenas(members);
-  for (auto& arena : arenas) arena = VALUE(SharedMemory::map(VALUE(SharedMemory::create("test", arena_bytes))));
-
   PlainMonitor monitor;
-  std::vector<absl::Status> results(members);
-  std::vector<Cost> costs(members);
-  const auto take_part = [&](int rank) {
-    const auto communicator =
-        make_communicator({GroupRank(rank), segment, std::make_shared<Arena>(arenas[rank]), arenas, crowded}, monitor);
-    make_calls(rank, arenas[rank]->data(), [&](FlatOp op) {
-      op.fingerprint = uint64_t{1} << 32;
-      results[rank].Update(communicator->run({&op, 1}, {absl::Seconds(100)}));
-    });
-    costs[rank] = cost_so_far(*communicator);
-  };
-  {
-    std::vector<std::jthread> threads;
-    threads.reserve(members);
-    for (int rank = 0; rank < members; ++rank) threads.emplace_back(take_part, rank);
-  }
-  for (const absl::Status& result : results) EXPECT_OK(result);
-  return costs;
+  return ThreadMembers(members, arena_bytes).run(monitor, crowded, make_calls);
 }
 
 // Each member's cost of `calls` calls with root 0. `piece` is FlatOp::count in bytes, or the most of `counts`.
@@ -70,6 +48,7 @@ std::vector<Cost> costs_of(int calls, OpKind kind, int members, int64_t piece, b
 auto pretend(bool far, bool gains_from_dirtied_lines = false) {
   const MemoryTraits traits = memory_traits;
   memory_traits.usable_cache_bytes = 32 << 20;
+  memory_traits.own_cache_bytes = 1 << 20;
   memory_traits.gains_from_dirtied_lines = gains_from_dirtied_lines;
   memory_traits.far_nanoseconds = far ? -1 : INFINITY;
   return absl::MakeCleanup([traits] { memory_traits = traits; });
@@ -232,9 +211,10 @@ TEST_CASE("a reader dirties a slot only where that gains, and never one that oth
   const bool gains = GENERATE(false, true);
   const auto restore = pretend(false, gains);
   for (const OpKind kind : {OpKind::broadcast, OpKind::scatter, OpKind::gather, OpKind::reduce, OpKind::all_gather}) {
-    for (const int64_t piece : {kInlineUpToBytes, kInlineUpToBytes + 1, kMappedFromBytes, kStaysWithReaderUpToBytes}) {
+    for (const int64_t piece :
+         {kInlineUpToBytes, kInlineUpToBytes + 1, kMappedFromBytes, stays_with_reader_up_to_bytes()}) {
       INFO(name_of(kind) << " of " << piece);
-      const bool is_long_reduce = kind == OpKind::reduce && piece == kStaysWithReaderUpToBytes;
+      const bool is_long_reduce = kind == OpKind::reduce && piece == stays_with_reader_up_to_bytes();
       const bool dirties = gains && has_root(kind) && piece > kInlineUpToBytes && !is_long_reduce;
       const std::vector<Cost> costs = costs_of(1, kind, 2, piece, false);
       const int reader = is_from_root(kind) ? 1 : 0;
@@ -265,13 +245,15 @@ TEST_CASE("a receiver dirties the messages that its sender did not stream") {
 
 TEST_CASE("where read lines are slow to take back, a near pair copies twice what would stay with its reader") {
   const auto restore = pretend(false, true);
+  const int64_t half_of_cache = GENERATE(256 << 10, 512 << 10);
+  memory_traits.own_cache_bytes = 2 * half_of_cache;
   for (const OpKind kind : {OpKind::scatter, OpKind::reduce_scatter, OpKind::reduce}) {
-    for (const int64_t piece : {kStaysWithReaderUpToBytes, kStaysWithReaderUpToBytes + 1}) {
+    for (const int64_t piece : {half_of_cache, half_of_cache + 1}) {
       const std::vector<Cost> costs = costs_of_calls(2, 3 * piece, false, [&](int, std::byte* out, auto run) {
         run({.kind = kind, .in = out + piece, .out = out, .count = piece});
       });
       INFO(name_of(kind) << " of " << piece);
-      CHECK((costs[0].steps == 2) == (piece > kStaysWithReaderUpToBytes));
+      CHECK((costs[0].steps == 2) == (piece > half_of_cache));
     }
   }
 }
@@ -305,27 +287,26 @@ TEST_CASE("a message of middling length goes without an answer, and then its rec
 
 TEST_CASE("where read lines are slow to take back, a message that would stay with its reader is piped") {
   const auto restore = pretend(false, true);
-  constexpr int64_t kStays = kStaysWithReaderUpToBytes, kLong = kStays + 2 * kLine;
-  for (const bool source_is_mapped : {false, true})
-    CHECK(receivers_bytes(kStays, source_is_mapped, false, 0) == kStays);
-  CHECK(receivers_bytes(kLong, true, false, 0) == kLong / 2);
-  CHECK(receivers_bytes(kStays, true, true, 0) == kStays / 2);
+  const int64_t stays = stays_with_reader_up_to_bytes(), longer = stays + 2 * kLine;
+  for (const bool source_is_mapped : {false, true}) CHECK(receivers_bytes(stays, source_is_mapped, false, 0) == stays);
+  CHECK(receivers_bytes(longer, true, false, 0) == longer / 2);
+  CHECK(receivers_bytes(stays, true, true, 0) == stays / 2);
 }
 
 TEST_CASE("where read lines are slow to take back, a longer message is piped once its receiver is found far") {
   const bool gains = GENERATE(false, true);
   const bool far = GENERATE(false, true);
   const auto restore = pretend(far, gains);
-  constexpr int64_t kBytes = 2 * kStaysWithReaderUpToBytes;
+  const int64_t bytes = 2 * stays_with_reader_up_to_bytes();
   constexpr int kCalls = 5;
-  const std::vector<Cost> costs = costs_of_calls(2, kBytes, false, [&](int rank, std::byte* buffer, auto run) {
+  const std::vector<Cost> costs = costs_of_calls(2, bytes, false, [&](int rank, std::byte* buffer, auto run) {
     for (int call = 0; call < kCalls; ++call) {
-      run(rank == 0 ? FlatOp{.kind = OpKind::send, .peer = GroupRank(1), .in = buffer, .count = kBytes}
-                    : FlatOp{.kind = OpKind::recv, .peer = GroupRank(0), .out = buffer, .count = kBytes});
+      run(rank == 0 ? FlatOp{.kind = OpKind::send, .peer = GroupRank(1), .in = buffer, .count = bytes}
+                    : FlatOp{.kind = OpKind::recv, .peer = GroupRank(0), .out = buffer, .count = bytes});
     }
   });
   // It takes two samples.
-  CHECK(costs[0].bytes_read + costs[1].bytes_read == (kCalls + (gains && far ? kCalls - 2 : 0)) * kBytes);
+  CHECK(costs[0].bytes_read + costs[1].bytes_read == (kCalls + (gains && far ? kCalls - 2 : 0)) * bytes);
 }
 
 TEST_CASE("a pair keeps to the quicker way, but tries two copies only where read lines are slow to take back") {
@@ -357,13 +338,13 @@ TEST_CASE("a pair keeps to the quicker way, but tries two copies only where read
 TEST_CASE("only a far pair tries two copies of what outgrows a core's own cache") {
   const bool far = GENERATE(false, true);
   const auto restore = pretend(far, true);
-  constexpr int64_t kBytes = 2 * kStaysWithReaderUpToBytes + 2 * kLine;
+  const int64_t bytes = 2 * stays_with_reader_up_to_bytes() + 2 * kLine;
   constexpr int kSamples = 2, kCalls = kSamples + CopyTrial::kFirstCall + 2 * CopyTrial::kCallsEachWay;
-  const std::vector<Cost> costs = costs_of_calls(2, kBytes, false, [&](int, std::byte* buffer, auto run) {
+  const std::vector<Cost> costs = costs_of_calls(2, bytes, false, [&](int, std::byte* buffer, auto run) {
     for (int call = 0; call < kCalls; ++call)
-      run({.kind = OpKind::broadcast, .in = buffer, .out = buffer, .count = kBytes});
+      run({.kind = OpKind::broadcast, .in = buffer, .out = buffer, .count = bytes});
   });
-  CHECK(costs[0].bytes_read + costs[1].bytes_read == (kCalls + (far ? CopyTrial::kCallsEachWay : 0)) * kBytes);
+  CHECK(costs[0].bytes_read + costs[1].bytes_read == (kCalls + (far ? CopyTrial::kCallsEachWay : 0)) * bytes);
 }
 
 TEST_CASE("inputs are prefetched as cold only once they outgrow the cache, or are reduced from a far core's") {

@@ -47,7 +47,7 @@ TEST_CASE("every operation is right on both sides of each path's threshold", "[c
     uint64_t seed = 0;
     for (const int64_t threshold :
          {beside_stamp, beside_stamp / std::max(world.size() - 1, 1), shm::kBesideNumberBytes, shm::kEnclosedUpToBytes,
-          shm::kInlineUpToBytes, shm::kSmallestChunkBytes, shm::kMappedFromBytes, shm::kFetchedTwiceBelowBytes,
+          shm::kInlineUpToBytes, shm::kSmallestChunkBytes, shm::kMappedFromBytes, shm::fetched_twice_below_bytes(),
           shm::kOnePhaseUpToBytes / world.size()}) {
       for (const int64_t bytes : {threshold - 1, threshold, threshold + 1}) {
         for (const OpKind kind : kDataOps) {
