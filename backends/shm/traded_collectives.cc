@@ -185,10 +185,13 @@ absl::Status TradedCollectives::all_reduce_in_pair(const Collective& call) {
   std::byte* const borrowed = trays_.theirs(0, peer);
 
   const bool asks = asks_for_halves(call);
-  const Part dealt = asks ? halves[peer] : whole;
   const uint64_t step = steps_.reserve(1);
   MESHCOMM_RETURN_IF_ERROR(steps_.claim(step));
-  mover_.relay({lent + dealt.at}, {op.in + dealt.at}, dealt.bytes, false);
+  if (asks) {
+    mover_.relay({lent + halves[peer].at}, {op.in + halves[peer].at}, halves[peer].bytes, false);
+  } else {
+    mover_.copy(lent, op.in, whole.bytes);  // It may lie in the nearest cache, where memcpy is quickest.
+  }
   steps_.stamp(step, [asks](std::byte* wish) { *wish = std::byte{asks}; });
   const StampLine* line = nullptr;
   MESHCOMM_RETURN_IF_ERROR(steps_.await(peer, step, line));

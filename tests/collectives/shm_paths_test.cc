@@ -360,6 +360,8 @@ TEST_CASE("every operation is right when ranks differ in their caches and in how
   const int far_rank = GENERATE(-1, 0, 1);
   job.before_joining = [far_rank](int rank) {
     if (rank != 1) internal::memory_traits.usable_cache_bytes = 0;
+    internal::memory_traits.nearest_cache_bytes = rank == 0 ? 16 << 10 : 128 << 10;
+    internal::memory_traits.own_cache_bytes = rank == 0 ? 2 << 20 : 256 << 10;
     internal::memory_traits.gains_from_strands = rank != far_rank;
     internal::memory_traits.gains_from_joined_copies = rank != far_rank;
     internal::memory_traits.gains_from_early_deals = rank != far_rank;

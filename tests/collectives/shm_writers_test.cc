@@ -80,7 +80,7 @@ class Turns final : public PlainMonitor {
 };
 
 // Two members write a tray, and the line where their pieces of a target meet.
-TEST_CASE("in a whole collective, no cache line has more than two writers") {
+TEST_CASE("in a whole collective of even pieces, no cache line has more than two writers") {
   constexpr int kMembers = 5;
   const int64_t piece = GENERATE(3, kInlineUpToBytes + 1, kMappedFromBytes + 1, kSlotBytes / 2 + 1);
   const bool in_arenas = GENERATE(false, true);
