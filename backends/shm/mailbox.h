@@ -39,7 +39,7 @@ class Mailbox {
     if (bytes <= kBesideNumberBytes) {
       return mover.with_few(op.in, bytes, [&](auto write) { post(op.fingerprint, write); });
     }
-    const uint64_t place = sent_ % kEnvelopes, next = (sent_ + 1) % kEnvelopes;
+    const int place = envelope_for(sent_), next = envelope_for(sent_ + 1);
     const bool is_far = distance_.note_write(bytes);
     mover.relay({out_.enclosures[place]}, {op.in, op.in_spacing}, bytes, is_far);
     longest_enclosures_[place] = std::max(longest_enclosures_[place], bytes);
@@ -72,7 +72,7 @@ class Mailbox {
     if (bytes <= kBesideNumberBytes) {
       mover.copy_few(op.out, mail.beside_number, bytes);
     } else {
-      mover.empty({op.out, op.out_spacing}, in_.enclosures[received_ % kEnvelopes], bytes, false,
+      mover.empty({op.out, op.out_spacing}, in_.enclosures[envelope_for(received_)], bytes, false,
                   dirties_after_reading(bytes, mail.beside_number[0] != std::byte{0}));
       distance_.note_read(bytes);
     }
@@ -87,7 +87,7 @@ class Mailbox {
   void mark_received() { in_.received.store(++received_, std::memory_order_release); }
 
  private:
-  const Envelope& next_envelope() const { return in_.envelopes[received_ % kEnvelopes]; }
+  const Envelope& next_envelope() const { return in_.envelopes[envelope_for(received_)]; }
   bool is_next(const EnvelopeLine& line) const { return line.number.load(std::memory_order_acquire) == received_ + 1; }
   // Whether the place for a message, counting from 0, is known to be out of the peer's use.
   bool is_free(uint64_t message) const { return message < delivered_ + kEnvelopes; }
@@ -95,14 +95,14 @@ class Mailbox {
   template <class Write>
   void post(uint64_t fingerprint, Write write) {
     const uint64_t received = received_, message = sent_++;
-    fill_stamp_lines(out_.envelopes[message % kEnvelopes], uses_spares_, [&](EnvelopeLine& line) {
+    fill_stamp_lines(out_.envelopes[envelope_for(message)], uses_spares_, [&](EnvelopeLine& line) {
       write(line.beside_number);
       line.fingerprint = fingerprint;
       line.received = received;
       line.number.store(message + 1, std::memory_order_release);
     });
     // The peer may poll the next envelope soon, but not yet the one after it.
-    if (uses_spares_ && is_free(message + 2)) take_stamp_lines_back(out_.envelopes[(message + 2) % kEnvelopes], true);
+    if (uses_spares_ && is_free(message + 2)) take_stamp_lines_back(out_.envelopes[envelope_for(message + 2)], true);
   }
 
   Lane& out_;

@@ -12,7 +12,7 @@
 namespace meshcomm::internal::shm {
 
 // The protocol under every collective. A call takes one or more steps, as all members work out alike, and steps are
-// numbered through the group's life. In step s a member may write its own slot s % kSlots, and read the others'.
+// numbered through the group's life. In step s a member may write its own slot_for(s), and read the others'.
 // The slot's stamp also stands for the trays that it filled.
 //
 //  - A writer claims the slot, which waits until all peers have consumed step s - kSlots. It fills it and publishes
@@ -24,7 +24,7 @@ namespace meshcomm::internal::shm {
 class Steps {
  public:
   explicit Steps(Endpoint& endpoint) : endpoint_(endpoint), consumed_by_(endpoint.size()) {
-    for (int index = 0; index < kSlots; ++index) own_slots_[index] = &endpoint.own_port().slots[index];
+    for (int step = 0; step < kSlots; ++step) own_slots_[step] = &endpoint.own_port().slots[slot_for(step)];
   }
 
   void begin_call(uint64_t fingerprint) {
@@ -39,7 +39,7 @@ class Steps {
   absl::Status claim(uint64_t step) { return step < claimable_below_ ? absl::OkStatus() : await_readers(step); }
 
   Slot& own_slot(uint64_t step) const { return *own_slots_[step % kSlots]; }
-  Slot& slot(int member, uint64_t step) const { return endpoint_.port(member).slots[step % kSlots]; }
+  Slot& slot(int member, uint64_t step) const { return endpoint_.port(member).slots[slot_for(step)]; }
 
   // Takes a slot's lines back from their last readers while there is time, since the next message is often as long.
   // Only lines that this member has written: the others may be on pages that were never touched, where each prefetch

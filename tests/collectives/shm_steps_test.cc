@@ -103,6 +103,24 @@ TEST_CASE("more members than two, or than cores, write no spare stamps") {
   CHECK(&members.receive(step) == &members[0].own_slot(step).head);
 }
 
+TEST_CASE("every slot and envelope has its turn, and no two steps in a row go the same way and distance") {
+  const auto check_order = [](int (*place_for)(uint64_t), int places, int longest_stride) {
+    std::set<int> used;
+    for (int turn = 0; turn < places; ++turn) {
+      used.insert(place_for(turn));
+      CHECK(place_for(turn + places) == place_for(turn));
+      for (int stride = 1; stride <= longest_stride; ++stride) {
+        const int middle = place_for(turn + stride);
+        CHECK(middle - place_for(turn) != place_for(turn + 2 * stride) - middle);
+      }
+    }
+    CHECK(std::ssize(used) == places);
+    CHECK(*used.rbegin() == places - 1);
+  };
+  check_order(slot_for, kSlots, 3);
+  check_order(envelope_for, kEnvelopes, 1);
+}
+
 // A stop that came twice would be in the cache the second time, and make a far core seem near.
 TEST_CASE("a trail comes to no stop twice, and is seldom the same as the last") {
   Distance distance;
