@@ -89,8 +89,7 @@ bool streams_well(const BoxCopy& copy) {
 void stream_axes(std::byte* to, const std::byte* from, int64_t run_bytes, absl::Span<const Axis> axes) {
   if (axes.empty()) return stream_unfenced(to, from, run_bytes);
   if (axes.size() == 1 && run_bytes < kShortestStreamedRun) {
-    // Where rows go in strands, that gains more than whole lines do.
-    const bool goes_straight = memory_traits.gains_from_wide_rows && run_bytes >= kShortestStreamedRow;
+    const bool goes_straight = memory_traits.gains_from_straight_rows && run_bytes >= kShortestStreamedRow;
     const bool packs = axes[0].to_stride == run_bytes && !goes_straight;
     return packs ? stream_packed(to, from, run_bytes, axes[0]) : stream_short_rows(to, from, run_bytes, axes[0]);
   }

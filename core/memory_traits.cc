@@ -17,6 +17,7 @@ MemoryTraits traits_of_processor() {
             .gains_from_spare_lines = true,
             .gains_from_early_deals = true,
             .gains_from_wide_rows = true,
+            .gains_from_straight_rows = true,
             .gains_from_demoted_payloads = true,
             .far_nanoseconds = 250};  // Twice what it takes within a socket, where streaming to a reader is slower.
   }
@@ -25,16 +26,19 @@ MemoryTraits traits_of_processor() {
     const bool is_zen4 = __builtin_cpu_is("amdfam19h") && !is_before_zen4;
     const bool is_after_zen4 = !is_before_zen4 && !is_zen4;
     return {.gains_from_strands = is_before_zen4,
+            .gains_from_short_loops = !is_zen4,
+            .gains_from_looped_trays = is_before_zen4,
             .gains_from_prefetched_stamps = !is_after_zen4,
             .gains_from_spare_lines = true,
-            .gains_from_cached_own_pieces = !is_after_zen4,
+            .gains_from_cached_own_pieces = true,
             .gains_from_spread_arenas = true,
             .gains_from_joined_copies = !is_after_zen4,
-            .gains_from_early_deals = !is_after_zen4,
+            .gains_from_early_deals = true,
             .gains_from_dirtied_lines = is_zen4,
             .gains_from_cold_prefetches = is_after_zen4,
             .gains_from_narrow_float16 = is_zen4,
-            .gains_from_halved_conversions = is_before_zen4};
+            .gains_from_halved_conversions = is_before_zen4,
+            .gains_from_straight_rows = is_after_zen4};
   }
 #endif
   return {};

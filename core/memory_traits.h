@@ -11,6 +11,8 @@ inline constexpr int64_t kLine = 64;  // Of a cache, in bytes.
 struct MemoryTraits {
   int64_t usable_cache_bytes;          // Of the last level.
   bool gains_from_strands;             // See in_strands().
+  bool gains_from_short_loops;         // See kLoopedPastBytes.
+  bool gains_from_looped_trays;        // From that for a pair's short reductions too.
   bool gains_from_prefetched_turns;    // See in_prefetched_strands().
   bool gains_from_prefetched_stamps;   // From taking a polled line back some steps before writing it.
   bool gains_from_spare_lines;         // From that and repeating the line. See backends/shm/spare_lines.h.
@@ -23,6 +25,7 @@ struct MemoryTraits {
   bool gains_from_narrow_float16;      // Zen 4 converts 8 lanes twice in less time than 16 once. Zen 5 does not.
   bool gains_from_halved_conversions;  // See TradedCollectives::all_reduce_in_pair().
   bool gains_from_wide_rows;           // From whole-line vectors, target prefetches and strands for short rows.
+  bool gains_from_straight_rows;       // From streaming short rows one by one, without first putting them together.
   bool gains_from_demoted_payloads;    // See demote_lines().
   double far_nanoseconds = 85;         // A line that takes longer is on a far core. About one fetch from memory.
   int64_t nearest_cache_bytes = 32 << 10;  // A core's first level, for data.

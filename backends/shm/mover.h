@@ -132,7 +132,7 @@ class Mover {
     // There the loop wins by its prefetches, not by its strands.
     if (memory_traits.gains_from_prefetched_turns) return prefetches_turns(bytes);
     return goes_in_strands(bytes) ||
-           (memory_traits.gains_from_strands && bytes > kLoopedPastBytes && bytes < kLoopedBelowBytes);
+           (memory_traits.gains_from_short_loops && bytes > kLoopedPastBytes && bytes < kLoopedBelowBytes);
   }
 
   // Returns how many of the bytes it did, which may be none.

@@ -45,7 +45,8 @@ class PairCollectives {
     const bool is_far = !kBesideStamp && !kTrades && distance_.note_call(bytes);
     const auto copy = [&](std::byte* to, const std::byte* from, bool streaming = false) {
       if (kBesideStamp) return mover.copy_few(to, from, bytes);
-      if (kTrades && !is_reduction(kKind)) return mover.copy(to, from, bytes);  // There a loop is up to a fifth slower.
+      const bool may_loop = !kTrades || (is_reduction(kKind) && memory_traits.gains_from_looped_trays);
+      if (!may_loop) return mover.copy(to, from, bytes);  // On other trays a loop is up to a fifth slower.
       mover.relay({to}, {from}, bytes, streaming);
     };
     const auto piece_for = [&](int member) { return kDeals ? in + member * bytes : in; };

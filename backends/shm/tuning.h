@@ -16,7 +16,7 @@ namespace meshcomm::internal::shm {
 // Up to here, even pieces go inline.
 inline constexpr int64_t kInlineUpToBytes = 1 << 10;
 
-// Between these, a loop of vectors beats memcpy on Zen 3, which is slow to start a longer copy but then catches up.
+// Between these, a loop of vectors beats memcpy on Zen 3 and 5, where that is slow to start but then catches up.
 inline constexpr int64_t kLoopedPastBytes = 2 << 10, kLoopedBelowBytes = 8 << 10;
 
 // From here on, streaming a piece to a far reader saves more than its fence costs.

@@ -42,6 +42,10 @@ TEST_CASE("every operation is right on both sides of each path's threshold", "[c
   const int ranks = GENERATE(1, 2, 3, 4, 5, 6, 7, 8);
   const absl::Cleanup restore = [traits = internal::memory_traits] { internal::memory_traits = traits; };
   if (ranks == 2) internal::memory_traits.gains_from_dirtied_lines = GENERATE(false, true);
+  if (ranks <= 3) {
+    internal::memory_traits.gains_from_short_loops = internal::memory_traits.gains_from_looped_trays =
+        GENERATE(false, true);
+  }
   on_ranks(ranks, [](const World& world) {
     const int64_t beside_stamp = shm::kBesideStampBytes;
     uint64_t seed = 0;
@@ -134,6 +138,7 @@ TEST_CASE("operations of any number of chunks follow each other on the trays", "
     if (streams) internal::memory_traits = {.usable_cache_bytes = 0};
     internal::memory_traits.far_nanoseconds = rank == 1 ? -1 : INFINITY;
     internal::memory_traits.gains_from_strands = !streams || rank % 2 == 1;
+    internal::memory_traits.gains_from_short_loops = internal::memory_traits.gains_from_strands;
     internal::memory_traits.gains_from_joined_copies = !streams || rank > 0;
     internal::memory_traits.gains_from_early_deals = !streams || rank > 0;
   };
@@ -209,6 +214,7 @@ TEST_CASE("trays are refilled again and again, by every member or by one", "[cpu
   job.before_joining = [=](int rank) {
     internal::memory_traits = {.usable_cache_bytes = streams ? 0 : int64_t{1} << 40,
                                .gains_from_strands = rank == 0,
+                               .gains_from_short_loops = rank == 0,
                                .gains_from_prefetched_turns = rank == 0 && only_one,
                                .gains_from_joined_copies = rank == 0 || !only_one,
                                .gains_from_early_deals = rank == 0 || !only_one,
@@ -237,11 +243,13 @@ TEST_CASE("pieces arrive whole as calls outgrow the cache, whether or not a memb
   constexpr int64_t kCacheBytes = 4 << 20;
   Job job{GENERATE(2, 3)};
   const int caching_ranks = GENERATE(1, 3);
+  const bool is_zen5 = GENERATE(false, true);
   job.before_joining = [=](int rank) {
     internal::memory_traits = {.usable_cache_bytes = kCacheBytes,
-                               .gains_from_strands = rank < 2,
+                               .gains_from_strands = rank < 2 && !is_zen5,
                                .gains_from_cached_own_pieces = rank < caching_ranks,
-                               .gains_from_joined_copies = rank < 2};
+                               .gains_from_joined_copies = rank < 2 && !is_zen5,
+                               .gains_from_cold_prefetches = is_zen5};
     internal::memory_traits.far_nanoseconds = rank == 0 && caching_ranks > 1 ? -1 : INFINITY;
   };
   on_ranks(job, [](const World& world) {
@@ -363,6 +371,7 @@ TEST_CASE("every operation is right when ranks differ in their caches and in how
     internal::memory_traits.nearest_cache_bytes = rank == 0 ? 16 << 10 : 128 << 10;
     internal::memory_traits.own_cache_bytes = rank == 0 ? 2 << 20 : 256 << 10;
     internal::memory_traits.gains_from_strands = rank != far_rank;
+    internal::memory_traits.gains_from_short_loops = rank != far_rank;
     internal::memory_traits.gains_from_joined_copies = rank != far_rank;
     internal::memory_traits.gains_from_early_deals = rank != far_rank;
     internal::memory_traits.gains_from_dirtied_lines = rank != far_rank;

@@ -101,6 +101,7 @@ TEST_CASE("rows that are copied past the cache arrive exactly, and leave the gap
   const absl::Cleanup restore = [found = internal::memory_traits] { internal::memory_traits = found; };
   internal::memory_traits.usable_cache_bytes = 0;
   internal::memory_traits.gains_from_wide_rows = GENERATE(false, true);
+  internal::memory_traits.gains_from_straight_rows = GENERATE(false, true);
   std::mt19937 random(1);
   const auto draw = [&](int64_t least, int64_t most) { return std::uniform_int_distribution(least, most)(random); };
   for (int trial = 0; trial < 300; ++trial) {
