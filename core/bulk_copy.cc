@@ -278,8 +278,8 @@ void copy_long(std::byte* to, const std::byte* from, int64_t bytes) {
 
 void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, int64_t bytes) {
   const auto streams = std::count_if(targets.begin(), targets.end(), std::mem_fn(&CopyTarget::streaming));
-  const bool mixes_stores = streams > 0 && (joins_copies(bytes) || prefetches_if_cold(bytes));
-  if (streams == std::ssize(targets) || mixes_stores || prefetches_copy(bytes)) {
+  const bool joins_streams = streams > 0 && (joins_copies(bytes) || prefetches_if_cold(bytes));
+  if (streams == std::ssize(targets) || joins_streams || prefetches_copy(bytes)) {
     MESHCOMM_DISPATCH(copy_in_turns)(targets, from, bytes);
   } else if (streams == 0 && targets.size() == 2 && joins_copies(bytes)) {
     MESHCOMM_DISPATCH(store_to_both)(targets[0].data, targets[1].data, from, bytes);

@@ -26,7 +26,7 @@ inline constexpr int kRememberedCalls = 32;
 
 // Slots and envelopes are used out of order. A reader's prefetcher follows an even stride, and would take the next
 // ones' lines away from their writer just before it fills them. Every second slot, and every third, is uneven too,
-// for a root that rotates and for calls of several steps.
+// for a root that rotates and for calls of several steps. Each hexadecimal digit is a place, from the right.
 constexpr int slot_for(uint64_t step) { return 0x7251'6430 >> step % kSlots * 4 & 7; }
 inline constexpr int kEnvelopes = 4;
 constexpr int envelope_for(uint64_t message) { return 0x2310 >> message % kEnvelopes * 4 & 3; }

@@ -52,8 +52,9 @@ TEST_CASE("avg in a group of one returns the input for every dtype and count") {
 
 TEST_CASE("all ranks get the same bits, wherever in a cache line the tensor of each starts", "[cpu]") {
   const absl::Cleanup restore = [traits = internal::memory_traits] { internal::memory_traits = traits; };
-  internal::memory_traits.gains_from_halved_conversions = GENERATE(false, true);
-  internal::memory_traits.far_nanoseconds = INFINITY;
+  const bool halves = GENERATE(false, true);
+  internal::memory_traits.gains_from_halved_conversions = halves;
+  if (halves) internal::memory_traits.far_nanoseconds = INFINITY;
   on_ranks(on_cpu(GENERATE(2, 3)), [](const World& world) {
     const int rank = world.rank().value();
     for (const DType dtype : {DType::float8_e5m2, DType::float16, DType::bfloat16, DType::float32, DType::complex128}) {
