@@ -78,6 +78,7 @@ class Lowering : LaunchSite {
   }
 
   absl::Status queue_point_to_point(absl::Span<const FlatOp> batch) {
+    MESHCOMM_RETURN_IF_ERROR(meet_new_peers(batch));
     return in_group(batch.size(), [&](size_t index) {
       const FlatOp& op = batch[index];
       const Piece whole{0, op.count * size_of(op.dtype)};
@@ -96,6 +97,23 @@ class Lowering : LaunchSite {
     for (size_t index = 0; index < count && !is_failure(result); ++index) result = call(index);
     const ncclResult_t ended = api.group_end();
     return await_launch(is_failure(result) ? result : ended);
+  }
+
+  // NCCL connects all the directions that a group has with a peer in one handshake, which breaks or hangs unless the
+  // peer's group has the same. Batches need not be alike, so both sides first connect both, by empty messages.
+  absl::Status meet_new_peers(absl::Span<const FlatOp> batch) {
+    std::vector<int> peers;
+    for (const FlatOp& op : batch) {
+      const int peer = op.peer.value();
+      if (!is_point_to_point(op.kind) || op.count == 0 || peer == rank || has_met[peer]) continue;
+      has_met[peer] = true;
+      peers.push_back(peer);
+    }
+    if (peers.empty()) return absl::OkStatus();
+    return in_group(2 * peers.size(), [&](size_t index) {
+      return index % 2 == 0 ? api.send(nullptr, 0, ncclUint8, peers[index / 2], comm, stream.stream)
+                            : api.recv(nullptr, 0, ncclUint8, peers[index / 2], comm, stream.stream);
+    });
   }
 
   // Both sides skip an empty piece.

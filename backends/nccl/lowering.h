@@ -8,6 +8,8 @@
 //   reduces them in rank order, with the CPU's arithmetic.
 #pragma once
 
+#include <vector>
+
 #include "absl/functional/function_ref.h"
 #include "meshcomm/backends/flat_op.h"
 #include "meshcomm/backends/nccl/nccl_api.h"
@@ -21,7 +23,8 @@ struct LaunchSite {
   int rank, size;
   cuda::Gpu& gpu;  // The current device.
   cuda::StreamState stream;
-  std::byte* scratch;  // Of scratch_bytes(), valid in the order of the stream.
+  std::byte* scratch;          // Of scratch_bytes(), valid in the order of the stream.
+  std::vector<bool>& has_met;  // For each member, whether a send or recv has connected it.
   // Takes the result of a call, or of a group of them, and returns once its kernel is on the stream.
   absl::FunctionRef<absl::Status(ncclResult_t)> await_launch;
 };

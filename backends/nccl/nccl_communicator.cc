@@ -21,7 +21,13 @@ absl::Status with_advice(const absl::Status& error) {
 }  // namespace
 
 NcclCommunicator::NcclCommunicator(cuda::Gpu& gpu, const NcclApi& api, GroupRank rank, int size, Supervisor& supervisor)
-    : gpu_(gpu), api_(api), rank_(rank.value()), size_(size), queue_(LaunchQueue::of(gpu, api)), client_{supervisor} {}
+    : gpu_(gpu),
+      api_(api),
+      rank_(rank.value()),
+      size_(size),
+      queue_(LaunchQueue::of(gpu, api)),
+      client_{supervisor},
+      has_met_(size) {}
 
 NcclCommunicator::~NcclCommunicator() { disconnect(); }
 
@@ -65,7 +71,7 @@ absl::Status NcclCommunicator::run(absl::Span<const FlatOp> batch, const CallCon
   if (status.ok() && stream.graph != nullptr) status = turn.count_graph(stream.graph);
   auto* const memory = static_cast<std::byte*>(scratch.get());
   if (status.ok())
-    status = queue_batch({api_, client_.handle, rank_, size_, gpu_, stream, memory, await_launch}, batch);
+    status = queue_batch({api_, client_.handle, rank_, size_, gpu_, stream, memory, has_met_, await_launch}, batch);
   if (!status.ok()) return turn.give_up(status);
   absl::StatusOr<std::shared_ptr<cuda::Event>> event = turn.submit(stream);
   if (!event.ok()) return turn.give_up(event.status());

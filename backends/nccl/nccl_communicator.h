@@ -44,6 +44,7 @@ class NcclCommunicator final : public Communicator {
   LaunchQueue::Client client_;
   ncclComm_t handle_ = nullptr;
   std::shared_ptr<cuda::Event> event_;
+  std::vector<bool> has_met_;
 };
 
 }  // namespace meshcomm::internal::nccl

@@ -186,6 +186,25 @@ TEST_CASE("sends and all_to_all step over the gaps between long rows, on either 
   });
 }
 
+TEST_CASE("a pair's first exchange may be one batch on one side and two calls on the other") {
+  const int size = GENERATE(2, 3);
+  const bool sends_first = GENERATE(false, true);
+  on_ranks(size, [&](const World& world) {
+    const int rank = world.rank().value();
+    if (rank > 1) return;
+    const GlobalRank peer(1 - rank);
+    const Tensor received = tensor_of(world, Ints(5000), {5000});
+    std::vector<Op> ops = {op::Recv{received, peer}, op::Send{tensor_of(world, iota(5000, rank), {5000}), peer}};
+    if (sends_first) std::swap(ops[0], ops[1]);
+    if (rank == 0) {
+      EXPECT_OK(VALUE(world.group().start(ops)).wait());
+    } else {
+      for (const Op& op : ops) EXPECT_OK(world.group().run(op));
+    }
+    EXPECT_EQ(values_of(received), iota(5000, peer.value()));
+  });
+}
+
 TEST_CASE("blocking sends arrive first in, first out") {
   on_ranks(2, [](const World& world) {
     for (int64_t message = 0; message < 40; ++message) {

@@ -40,6 +40,7 @@ struct Member {
 
 struct Pair {
   std::atomic<bool> wants_send, wants_recv;
+  std::atomic<Exchange::Directions> first_use;  // The sender's.
   std::atomic<uint64_t> sent, received;
   Signature posted;
 };
@@ -160,6 +161,17 @@ bool Exchange::is_connected(const Signature& call) const {
   return variable_is("NCCL_RUNTIME_CONNECT", "0") ||
          std::all_of(header_->members, header_->members + size_,
                      [](const Member& member) { return member.wants_collectives.load(); });
+}
+
+void Exchange::compare_first_use(int peer, Directions directions) {
+  const auto is_set = [](Directions some) { return some.sends || some.receives; };
+  std::atomic<Directions>& mine = header_->pairs[rank_][peer].first_use;
+  if (peer == rank_ || is_set(mine)) return;
+  mine = directions;
+  const Directions theirs = header_->pairs[peer][rank_].first_use;
+  if (!is_set(theirs) || (theirs.sends == directions.receives && theirs.receives == directions.sends)) return;
+  report_mismatch(
+      absl::StrCat("the first sends and recvs between ranks ", rank_, " and ", peer, " connect different directions"));
 }
 
 void Exchange::compare_order(uint64_t number, const std::vector<Progress>& others) {

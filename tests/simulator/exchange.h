@@ -48,6 +48,12 @@ class Exchange {
   // Tells the peers that this rank has come to a call. True if that asks for a new connection.
   bool request_connection(const Signature& call);
   bool is_connected(const Signature& call) const;
+  // NCCL connects a pair in one handshake for all that a group has between them, so their first groups must mirror
+  // each other.
+  struct alignas(2) Directions {
+    bool sends = false, receives = false;
+  };
+  void compare_first_use(int peer, Directions directions);
 
   // Compares, with the ranks that have issued this communicator's collective `number`, what came before it.
   void compare_order(uint64_t number, const std::vector<Progress>& others);

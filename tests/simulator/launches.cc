@@ -214,7 +214,19 @@ class UnfinishedLaunch {
     return instance;
   }
 
+  static void compare_first_uses(const Launch& launch) {
+    std::map<std::pair<Exchange*, int>, Exchange::Directions> uses;
+    for (const GroupedCall& entry : launch.calls) {
+      const Signature& call = entry.call.signature;
+      if (!call.is_point_to_point()) continue;
+      Exchange::Directions& directions = uses[{entry.communicator->exchange.get(), call.root}];
+      (call.verb == Verb::send ? directions.sends : directions.receives) = true;
+    }
+    for (const auto& [pair, directions] : uses) pair.first->compare_first_use(pair.second, directions);
+  }
+
   static ncclResult_t connect(const Launch& launch) {
+    compare_first_uses(launch);
     for (const GroupedCall& entry : launch.calls) {
       if (!entry.communicator->exchange->request_connection(entry.call.signature)) continue;
       ++machine().counters.connections;

@@ -240,6 +240,24 @@ TEST_CASE("A first use blocks the host, and a send is never buffered") {
   });
 }
 
+TEST_CASE("The first sends and recvs of a pair must connect the same directions") {
+  const auto exchange_grouped_on = [](int ranks) {
+    return [=](Process& self) {
+      ncclComm_t comm = self.connect();
+      int* const data = upload<int>({self.rank + 1, 0});
+      const auto exchange = [&] {
+        SUCCEEDS(ncclSend(data, 1, ncclInt, 1 - self.rank, comm, nullptr));
+        SUCCEEDS(ncclRecv(data + 1, 1, ncclInt, 1 - self.rank, comm, nullptr));
+      };
+      self.rank < ranks ? static_cast<void>(grouped(exchange)) : exchange();
+      EXPECT_EQ(download(data + 1, 1), vector{2 - self.rank});
+    };
+  };
+  passes(2, exchange_grouped_on(2));
+  is_refused("connect different directions", 2, exchange_grouped_on(1));
+  is_refused("connect different directions", 2, exchange_grouped_on(0));
+}
+
 TEST_CASE("A group is dropped by one bad call, and is no sequence") {
   passes(1, [](Process& self) {
     ncclComm_t comm = self.connect();
