@@ -35,9 +35,8 @@ absl::StatusOr<std::vector<double>> time_beside(RawGpu& gpu, const std::vector<A
 }
 
 // Packs the left half of each row of `wide`, and unpacks that into the right half.
-absl::Status time_packing(RawGpu& gpu, const Tensor& numbered, const Tensor& wide, int64_t row_bytes) {
+absl::Status time_packing(RawGpu& gpu, const Tensor& numbered, const Tensor& wide, int64_t width) {
   const CallOptions on_stream = {.stream = gpu.stream()};
-  const int64_t width = row_bytes / size_of(wide.dtype());
   const int64_t rows = wide.numel() / (2 * width);
   MESHCOMM_RETURN_IF_ERROR(wide.copy_from(numbered, on_stream));
   MESHCOMM_ASSIGN_OR_RETURN(const Tensor used, wide.narrow(0, 0, rows * 2 * width));
@@ -45,36 +44,43 @@ absl::Status time_packing(RawGpu& gpu, const Tensor& numbered, const Tensor& wid
   MESHCOMM_ASSIGN_OR_RETURN(const Tensor left, matrix.narrow(1, 0, width));
   MESHCOMM_ASSIGN_OR_RETURN(const Tensor right, matrix.narrow(1, width, width));
   MESHCOMM_ASSIGN_OR_RETURN(const Tensor packed, Tensor::empty({rows, width}, wide.dtype(), wide.device()));
-  MESHCOMM_ASSIGN_OR_RETURN(const Tensor copied, Tensor::empty({rows, width}, wide.dtype(), wide.device()));
+  // cudaMemcpy is slower for an odd length, so it has the whole half.
+  MESHCOMM_ASSIGN_OR_RETURN(const Tensor original, wide.narrow(0, 0, wide.numel() / 2));
+  MESHCOMM_ASSIGN_OR_RETURN(const Tensor copied, Tensor::empty(original.shape(), wide.dtype(), wide.device()));
   MESHCOMM_ASSIGN_OR_RETURN(
       const std::vector<double> times,
       time_beside(gpu,
                   {[&] { return packed.copy_from(left, on_stream); },
-                   [&] { return right.copy_from(packed, on_stream); }, [&] { return gpu.copy(copied, packed); }},
+                   [&] { return right.copy_from(packed, on_stream); }, [&] { return gpu.copy(copied, original); }},
                   {.count = 5, .calls = 20, .includes_gpu_time = true}));
 
-  MESHCOMM_ASSIGN_OR_RETURN(const std::vector<int32_t> values, used.to_vector<int32_t>(on_stream));
-  for (int64_t at = 0; at < used.numel(); ++at) {
-    if (values[at] != at - at / width % 2 * width) return absl::DataLossError("the pack kernel moved the wrong bytes.");
+  MESHCOMM_ASSIGN_OR_RETURN(const std::vector<uint8_t> moved, used.to_vector<uint8_t>(on_stream));
+  const auto* const numbers = static_cast<const uint8_t*>(numbered.data());
+  for (int64_t half = 0; half < 2 * rows; ++half) {
+    if (std::equal(&moved[half * width], &moved[half * width] + width, numbers + half / 2 * 2 * width)) continue;
+    return absl::DataLossError("the pack kernel moved the wrong bytes.");
   }
-  const auto gbps = [&](double microseconds) { return static_cast<double>(packed.nbytes()) / microseconds / 1e3; };
-  absl::PrintF("%10d  %10.1f  %10.1f  %10.1f  %9.1f%%  %9.1f%%\n", row_bytes, gbps(times[0]), gbps(times[1]),
-               gbps(times[2]), 100 * times[2] / times[0], 100 * times[2] / times[1]);
+  const auto gbps = [](const Tensor& to, double microseconds) {
+    return static_cast<double>(to.nbytes()) / microseconds / 1e3;
+  };
+  const double pack = gbps(packed, times[0]), unpack = gbps(packed, times[1]), copy = gbps(copied, times[2]);
+  absl::PrintF("%10d  %10.1f  %10.1f  %10.1f  %9.1f%%  %9.1f%%\n", width, pack, unpack, copy, 100 * pack / copy,
+               100 * unpack / copy);
   return absl::OkStatus();
 }
 
 absl::Status run_pack(int mebibytes) {
   MESHCOMM_ASSIGN_OR_RETURN(const std::unique_ptr<RawGpu> gpu, RawGpu::create(Device::cuda(0)));
-  const int64_t count = 2 * (int64_t{mebibytes} << 20) / size_of(DType::int32);
-  std::vector<int32_t> numbers(count);
+  const int64_t bytes = 2 * (int64_t{mebibytes} << 20);
+  std::vector<int32_t> numbers(bytes / sizeof(int32_t));
   std::iota(numbers.begin(), numbers.end(), 0);
-  MESHCOMM_ASSIGN_OR_RETURN(const Tensor numbered, Tensor::from_vector(std::move(numbers), {count}));
-  MESHCOMM_ASSIGN_OR_RETURN(const Tensor wide, Tensor::empty({count}, DType::int32, Device::cuda(0)));
+  MESHCOMM_ASSIGN_OR_RETURN(const Tensor numbered, Tensor::view(numbers.data(), {bytes}, DType::uint8, Device::cpu()));
+  MESHCOMM_ASSIGN_OR_RETURN(const Tensor wide, Tensor::empty({bytes}, DType::uint8, Device::cuda(0)));
   absl::PrintF("# %d MiB on %s. Target: 85%% of cudaMemcpy at 64 MiB, for rows of 256 B or more.\n", mebibytes,
                gpu->model());
   absl::PrintF("#  row (B)  pack (GB/s)     unpack  cudaMemcpy  pack/copy  unpack/copy\n");
-  // 260 and 1,000 allow only accesses of 4 and 8 bytes.
-  for (const int64_t row_bytes : {16, 64, 256, 260, 1000, 4096, 65536}) {
+  // The odd ones allow only narrow loads, and their ends share a sector of memory with what lies beside them.
+  for (const int64_t row_bytes : {16, 64, 256, 257, 258, 260, 1000, 1001, 1002, 4096, 65536}) {
     MESHCOMM_RETURN_IF_ERROR(time_packing(*gpu, numbered, wide, row_bytes));
   }
   return absl::OkStatus();

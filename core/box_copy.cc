@@ -127,6 +127,25 @@ BoxCopy plan_copy(const Tensor& to, const Tensor& from) {
   return plan_copy(to.data(), to.strides(), from.data(), from.strides(), to.shape(), size_of(to.dtype()));
 }
 
+void for_each_part(const BoxCopy& copy, int64_t most_bytes, absl::FunctionRef<void(const BoxCopy&)> visit) {
+  int64_t bytes = copy.run_bytes;
+  for (const BoxCopy::Axis& axis : copy.axes) bytes *= axis.length;
+  if (bytes == 0) return;
+  if (bytes <= most_bytes) return visit(copy);
+
+  const BoxCopy::Axis outermost = copy.axes.empty() ? BoxCopy::Axis{copy.run_bytes, 1, 1} : copy.axes.back();
+  const int64_t step = std::max<int64_t>(1, most_bytes / (bytes / outermost.length));
+  for (int64_t at = 0; at < outermost.length; at += step) {
+    BoxCopy part = copy;
+    part.to += at * outermost.to_stride;
+    part.from += at * outermost.from_stride;
+    const int64_t length = std::min(step, outermost.length - at);
+    (part.axes.empty() ? part.run_bytes : part.axes.back().length) = length;
+    if (length == 1 && !part.axes.empty()) part.axes.pop_back();
+    for_each_part(part, most_bytes, visit);
+  }
+}
+
 void copy_on_cpu(const BoxCopy& copy) {
   if (copy.run_bytes == 0) return;
   if (copy.axes.empty()) {

@@ -20,26 +20,37 @@ absl::Status on_gpu(Device device, absl::FunctionRef<absl::Status(Gpu&)> body) {
 
 uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
+// The widest access to which each of the addresses and lengths that were or-ed into `bits` is aligned.
+int widest_access(uint64_t bits) { return 1 << std::countr_zero(bits | kWidestAccess); }
+
 void add_box(CopyArgs& args, const BoxCopy& copy) {
-  uint64_t alignment = kWidestAccess | address_of(copy.to) | address_of(copy.from) | copy.run_bytes;
+  uint64_t to_strides = 0, from_strides = 0;
   int64_t runs = 1;
   const auto first_axis = static_cast<int16_t>(args.axis_count);
   for (const BoxCopy::Axis& axis : copy.axes) {
-    alignment |= axis.to_stride | axis.from_stride;
+    to_strides |= axis.to_stride;
+    from_strides |= axis.from_stride;
     runs *= axis.length;
     args.axes[args.axis_count++] = {axis.length, axis.to_stride, axis.from_stride};
   }
-  const int unit_bytes = 1 << std::countr_zero(alignment);
-  const int64_t run_units = copy.run_bytes / unit_bytes;
+  const int unit =
+      widest_access(address_of(copy.to) | address_of(copy.from) | to_strides | from_strides | copy.run_bytes);
+  const int chunk = copy.run_bytes == unit ? unit : chunk_bytes(unit);
+  // Each run starts at the same place within a `period`, but that may be any of a chunk's.
+  const int period = widest_access(to_strides | chunk);
+  const int64_t latest_start = chunk - period + static_cast<int64_t>(address_of(copy.to) % period);
+  const int64_t run_chunks = ceil_div(latest_start + copy.run_bytes, chunk);
   args.boxes[args.box_count++] = {.to = copy.to,
                                   .from = copy.from,
                                   .first_tile = args.tiles,
-                                  .units = runs * run_units,
-                                  .run_units = run_units,
+                                  .run_bytes = static_cast<int32_t>(copy.run_bytes),
+                                  .chunks = static_cast<uint32_t>(runs * run_chunks),
+                                  .run_chunks = static_cast<uint32_t>(run_chunks),
                                   .first_axis = first_axis,
                                   .axis_count = static_cast<int16_t>(copy.axes.size()),
-                                  .unit_bytes = unit_bytes};
-  args.tiles += ceil_div(runs * run_units, kUnitsPerTile);
+                                  .unit_bytes = unit,
+                                  .has_gaps = !copy.axes.empty() && copy.axes[0].to_stride != copy.run_bytes};
+  args.tiles += ceil_div(runs * run_chunks, kChunksPerTile);
 }
 
 absl::Status copy_flat(std::byte* to, const std::byte* from, int64_t bytes, Device device, Stream stream) {
@@ -56,15 +67,21 @@ absl::Status check_aligned(const void* data, DType dtype) {
 }
 
 absl::Status launch_copies(Gpu& gpu, absl::Span<const BoxCopy> copies, Stream stream) {
-  while (!copies.empty()) {
-    CopyArgs args;
-    for (; !copies.empty() && args.box_count < CopyArgs::kMaxBoxes; copies.remove_prefix(1)) {
-      if (args.axis_count + copies.front().axes.size() > CopyArgs::kMaxAxes) break;
-      if (copies.front().run_bytes > 0) add_box(args, copies.front());
-    }
-    if (args.tiles > 0) MESHCOMM_RETURN_IF_ERROR(gpu.check(gpu.api().launch_copy(args, stream), "queue a copy"));
+  if (copies.empty()) return absl::OkStatus();
+  CopyArgs args;
+  absl::Status status;
+  const auto launch = [&] {
+    if (status.ok() && args.tiles > 0) status = gpu.check(gpu.api().launch_copy(args, stream), "queue a copy");
+    args.tiles = args.box_count = args.axis_count = 0;
+  };
+  for (const BoxCopy& copy : copies) {
+    for_each_part(copy, kMostBoxBytes, [&](const BoxCopy& part) {
+      if (args.box_count == CopyArgs::kMaxBoxes || args.axis_count + part.axes.size() > CopyArgs::kMaxAxes) launch();
+      add_box(args, part);
+    });
   }
-  return absl::OkStatus();
+  launch();
+  return status;
 }
 
 absl::Status launch_reduction(Gpu& gpu, ReduceArgs& args, Stream stream) {

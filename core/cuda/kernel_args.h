@@ -17,10 +17,15 @@ inline constexpr int kThreadsPerBlock = 256;
 inline constexpr int kWidestAccess = 16;  // Bytes.
 
 // ---- copy ----
-// A box is a sequence of units, each one aligned access: first along a gapless run, then along each axis in turn. A
-// block copies one tile of consecutive units of one box, and neighbouring threads take neighbouring units.
-inline constexpr int kUnitsPerThread = 4;
-inline constexpr int kUnitsPerTile = kUnitsPerThread * kThreadsPerBlock;
+// A box is a set of gapless runs. Each run is cut into chunks where its target is aligned to one, so that a chunk is
+// one store however narrow the units are in which it must be loaded. Only a run's first and last can be partial.
+// A block copies one tile of consecutive chunks of one box, and neighbouring threads take neighbouring chunks.
+inline constexpr int kChunksPerThread = 2;
+inline constexpr int kChunksPerTile = kChunksPerThread * kThreadsPerBlock;
+inline constexpr int64_t kMostBoxBytes = 1 << 30;  // Counting in 32 bits saves a quarter of the registers.
+
+// For runs of more than one unit. A thread has a register for each unit, so narrow ones get shorter chunks.
+constexpr int chunk_bytes(int unit_bytes) { return unit_bytes < 4 ? 8 : kWidestAccess; }
 
 struct CopyAxis {
   int64_t length, to_stride, from_stride;  // Strides are in bytes.
@@ -30,9 +35,11 @@ struct CopyBox {
   std::byte* to;
   const std::byte* from;
   int64_t first_tile;  // Among the tiles of all boxes.
-  int64_t units, run_units;
+  int32_t run_bytes;
+  uint32_t chunks, run_chunks;  // As if each run had as many as the one that has most.
   int16_t first_axis, axis_count;
   int32_t unit_bytes;
+  bool has_gaps;  // Between the runs of its target.
 };
 
 template <int kBoxes, int kAxes>
@@ -50,7 +57,7 @@ template <class Visit>
 void for_each_buffer(CopyArgs& args, Visit visit) {
   for (int index = 0; index < args.box_count; ++index) {
     CopyBox& box = args.boxes[index];
-    int64_t to_bytes = box.run_units * box.unit_bytes;
+    int64_t to_bytes = box.run_bytes;
     int64_t from_bytes = to_bytes;
     for (int axis = box.first_axis; axis < box.first_axis + box.axis_count; ++axis) {
       to_bytes += (args.axes[axis].length - 1) * args.axes[axis].to_stride;

@@ -22,48 +22,98 @@ struct [[gnu::may_alias]] alignas(kCount == 1 ? alignof(T) : kCount * sizeof(T))
 
 MESHCOMM_HOST_DEVICE int64_t blocks_for(int64_t items, int64_t per_block) { return (items - 1) / per_block + 1; }
 
-// ---- copy ----
-
-struct UnitOffsets {
-  int64_t to, from;
-};
-
-// Division is what a GPU is slowest at, so Index is 32 bits wherever it can be, and the last axis needs none.
-template <typename Index>
-MESHCOMM_HOST_DEVICE UnitOffsets locate_unit(const CopyBox& box, const CopyAxis* axes, Index unit) {
-  Index rest = box.axis_count == 0 ? 0 : unit / static_cast<Index>(box.run_units);
-  const int64_t within_run = static_cast<int64_t>(unit - rest * static_cast<Index>(box.run_units)) * box.unit_bytes;
-  UnitOffsets offsets{within_run, within_run};
-  MESHCOMM_UNROLL(1)
-  for (int axis = 0; axis < box.axis_count; ++axis) {
-    const auto length = static_cast<Index>(axes[axis].length);
-    const Index outer = axis + 1 == box.axis_count ? 0 : rest / length;
-    const auto index = static_cast<int64_t>(rest - outer * length);
-    offsets.to += index * axes[axis].to_stride;
-    offsets.from += index * axes[axis].from_stride;
-    rest = outer;
-  }
-  return offsets;
+MESHCOMM_HOST_DEVICE int offset_in(int bytes, const std::byte* address) {
+  return static_cast<int>(reinterpret_cast<uintptr_t>(address) % bytes);
 }
 
-// All loads come before the first store, so that they are in flight together. Unless the first loop is
-// unrolled, the arrays are in memory and not in registers.
+// ---- copy ----
+
+struct ChunkPlace {
+  std::byte* to;  // These two are its run's.
+  const std::byte* from;
+  int index;  // Among the run's chunks.
+};
+
+// Division is what a GPU is slowest at, and the last axis needs none.
+MESHCOMM_HOST_DEVICE ChunkPlace locate_chunk(const CopyBox& box, const CopyAxis* axes, uint32_t chunk) {
+  uint32_t rest = box.axis_count == 0 ? 0 : chunk / box.run_chunks;
+  ChunkPlace place{box.to, box.from, static_cast<int>(chunk - rest * box.run_chunks)};
+  MESHCOMM_UNROLL(1)
+  for (int axis = 0; axis < box.axis_count; ++axis) {
+    const auto length = static_cast<uint32_t>(axes[axis].length);
+    const uint32_t outer = axis + 1 == box.axis_count ? 0 : rest / length;
+    const int64_t index = rest - outer * length;
+    place.to += index * axes[axis].to_stride;
+    place.from += index * axes[axis].from_stride;
+    rest = outer;
+  }
+  return place;
+}
+
+// The GPU's memory is written in whole sectors. One that a run fills only in part has to be read too, which is faster
+// when it is asked for ahead.
+MESHCOMM_HOST_DEVICE void fetch_shared_sector([[maybe_unused]] const std::byte* run, [[maybe_unused]] int bytes,
+                                              [[maybe_unused]] int begin, [[maybe_unused]] int end) {
+#ifdef __CUDA_ARCH__
+  constexpr int kSectorBytes = 32;
+  const bool is_first = begin <= 0 && offset_in(kSectorBytes, run) != 0;
+  const bool is_last = begin < bytes && end >= bytes && offset_in(kSectorBytes, run + bytes) != 0;
+  if (is_first || is_last) asm volatile("prefetch.global.L2 [%0];" ::"l"(is_first ? run : run + bytes - 1));
+#endif
+}
+
+// All loads come before the first store, so that they are in flight together. Unless the loops are unrolled, the arrays
+// are in memory and not in registers.
+template <typename Unit, int kUnits>
+MESHCOMM_HOST_DEVICE void copy_chunks(const CopyBox& box, const CopyAxis* axes, uint32_t first) {
+  using Chunk = Pack<Unit, kUnits>;
+  constexpr int kUnitBytes = sizeof(Unit), kChunkBytes = sizeof(Chunk);
+  constexpr unsigned kAllUnits = (1U << kUnits) - 1;
+  Chunk chunks[kChunksPerThread] = {};
+  Chunk* targets[kChunksPerThread] = {};
+  unsigned loaded[kChunksPerThread] = {};  // A bit for each unit.
+  MESHCOMM_UNROLL(kChunksPerThread)
+  for (int step = 0; step < kChunksPerThread; ++step) {
+    const uint32_t chunk = first + step * kThreadsPerBlock;
+    if (chunk >= box.chunks) continue;
+    const ChunkPlace place = locate_chunk(box, axes, chunk);
+    const int begin = place.index * kChunkBytes - (kUnits == 1 ? 0 : offset_in(kChunkBytes, place.to));
+    if (box.has_gaps) fetch_shared_sector(place.to, box.run_bytes, begin, begin + kChunkBytes);
+    targets[step] = reinterpret_cast<Chunk*>(place.to + begin);
+    const auto* const source = reinterpret_cast<const Unit*>(place.from + begin);
+    if (kUnits == 1 || (begin >= 0 && begin + kChunkBytes <= box.run_bytes)) {
+      loaded[step] = kAllUnits;
+      MESHCOMM_UNROLL(kUnits)
+      for (int unit = 0; unit < kUnits; ++unit) chunks[step].values[unit] = source[unit];
+    } else if constexpr (kUnits > 1) {
+      MESHCOMM_UNROLL(kUnits)
+      for (int unit = 0; unit < kUnits; ++unit) {
+        if (static_cast<uint32_t>(begin + unit * kUnitBytes) >= static_cast<uint32_t>(box.run_bytes)) continue;
+        loaded[step] |= 1U << unit;
+        chunks[step].values[unit] = source[unit];
+      }
+    }
+  }
+  MESHCOMM_UNROLL(kChunksPerThread)
+  for (int step = 0; step < kChunksPerThread; ++step) {
+    if (loaded[step] == kAllUnits) {
+      *targets[step] = chunks[step];
+      continue;
+    }
+    MESHCOMM_UNROLL(kUnits)
+    for (int unit = 0; unit < kUnits; ++unit) {
+      if ((loaded[step] >> unit & 1) != 0) targets[step]->values[unit] = chunks[step].values[unit];
+    }
+  }
+}
+
 template <typename Unit>
-MESHCOMM_HOST_DEVICE void copy_units(const CopyBox& box, const CopyAxis* axes, int64_t first) {
-  Unit units[kUnitsPerThread] = {};
-  int64_t targets[kUnitsPerThread] = {};
-  MESHCOMM_UNROLL(kUnitsPerThread)
-  for (int step = 0; step < kUnitsPerThread; ++step) {
-    const int64_t unit = first + step * kThreadsPerBlock;
-    if (unit >= box.units) continue;
-    const UnitOffsets offsets = box.units <= UINT32_MAX ? locate_unit(box, axes, static_cast<uint32_t>(unit))
-                                                        : locate_unit(box, axes, static_cast<uint64_t>(unit));
-    units[step] = *reinterpret_cast<const Unit*>(box.from + offsets.from);
-    targets[step] = offsets.to;
-  }
-  for (int step = 0; step < kUnitsPerThread; ++step) {
-    if (first + step * kThreadsPerBlock < box.units) *reinterpret_cast<Unit*>(box.to + targets[step]) = units[step];
-  }
+inline constexpr int kUnitsPerChunk = chunk_bytes(sizeof(Unit)) / sizeof(Unit);
+
+template <typename Unit>
+MESHCOMM_HOST_DEVICE void copy_in_units(const CopyBox& box, const CopyAxis* axes, uint32_t first) {
+  if (kUnitsPerChunk<Unit> == 1 || box.run_bytes == box.unit_bytes) return copy_chunks<Unit, 1>(box, axes, first);
+  copy_chunks<Unit, kUnitsPerChunk<Unit>>(box, axes, first);
 }
 
 template <int kBoxes, int kAxes>
@@ -80,13 +130,13 @@ MESHCOMM_HOST_DEVICE void run_thread(const CopyArgsFor<kBoxes, kAxes>& args, int
   }
   const CopyBox& box = args.boxes[low];
   const CopyAxis* const axes = args.axes + box.first_axis;
-  const int64_t first = (tile - box.first_tile) * kUnitsPerTile + thread;
-  if (first >= box.units) return;
-  if (box.unit_bytes == 16) return copy_units<Pack<uint32_t, 4>>(box, axes, first);
-  if (box.unit_bytes == 8) return copy_units<Pack<uint32_t, 2>>(box, axes, first);
-  if (box.unit_bytes == 4) return copy_units<Pack<uint32_t, 1>>(box, axes, first);
-  if (box.unit_bytes == 2) return copy_units<Pack<uint16_t, 1>>(box, axes, first);
-  copy_units<uint8_t>(box, axes, first);
+  const auto first = static_cast<uint32_t>((tile - box.first_tile) * kChunksPerTile + thread);
+  if (first >= box.chunks) return;
+  if (box.unit_bytes == 16) return copy_in_units<Pack<uint32_t, 4>>(box, axes, first);
+  if (box.unit_bytes == 8) return copy_in_units<Pack<uint32_t, 2>>(box, axes, first);
+  if (box.unit_bytes == 4) return copy_in_units<Pack<uint32_t, 1>>(box, axes, first);
+  if (box.unit_bytes == 2) return copy_in_units<Pack<uint16_t, 1>>(box, axes, first);
+  copy_in_units<uint8_t>(box, axes, first);
 }
 
 // ---- reduce ----
@@ -140,17 +190,13 @@ MESHCOMM_HOST_DEVICE void run_thread(const ReduceArgs& args, int64_t block, int 
 // ---- fill ----
 // A thread takes one aligned stretch of kWidestAccess bytes. Only the first and the last can be partial.
 
-MESHCOMM_HOST_DEVICE int64_t misalignment(const FillArgs& args) {
-  return static_cast<int64_t>(reinterpret_cast<uintptr_t>(args.to) % kWidestAccess);
-}
-
 MESHCOMM_HOST_DEVICE int64_t block_count(const FillArgs& args) {
-  return blocks_for(misalignment(args) + args.bytes, kWidestAccess * kThreadsPerBlock);
+  return blocks_for(offset_in(kWidestAccess, args.to) + args.bytes, kWidestAccess * kThreadsPerBlock);
 }
 
 MESHCOMM_HOST_DEVICE void run_thread(const FillArgs& args, int64_t block, int thread) {
   using Unit = Pack<uint32_t, 4>;
-  const int64_t begin = (block * kThreadsPerBlock + thread) * kWidestAccess - misalignment(args);
+  const int64_t begin = (block * kThreadsPerBlock + thread) * kWidestAccess - offset_in(kWidestAccess, args.to);
   if (begin >= 0 && begin + kWidestAccess <= args.bytes) {
     *reinterpret_cast<Unit*>(args.to + begin) = *reinterpret_cast<const Unit*>(args.pattern);
     return;
@@ -162,6 +208,8 @@ MESHCOMM_HOST_DEVICE void run_thread(const FillArgs& args, int64_t block, int th
 
 // ---- cast ----
 
+inline constexpr int kCastsPerBlock = 4 * kThreadsPerBlock;
+
 // Rounding twice to nearest can miss by one place. Rounding to an odd last bit first cannot.
 MESHCOMM_HOST_DEVICE float round_to_odd(double value) {
   const auto nearest = static_cast<float>(value);
@@ -171,11 +219,11 @@ MESHCOMM_HOST_DEVICE float round_to_odd(double value) {
   return same_bits<float>((nearest > value) == (value > 0) ? bits - 1 : bits + 1);
 }
 
-MESHCOMM_HOST_DEVICE int64_t block_count(const CastArgs& args) { return blocks_for(args.count, kUnitsPerTile); }
+MESHCOMM_HOST_DEVICE int64_t block_count(const CastArgs& args) { return blocks_for(args.count, kCastsPerBlock); }
 
 MESHCOMM_HOST_DEVICE void run_thread(const CastArgs& args, int64_t block, int thread) {
-  const int64_t end = (block + 1) * kUnitsPerTile;
-  for (int64_t at = block * kUnitsPerTile + thread; at < end && at < args.count; at += kThreadsPerBlock) {
+  const int64_t end = (block + 1) * kCastsPerBlock;
+  for (int64_t at = block * kCastsPerBlock + thread; at < end && at < args.count; at += kThreadsPerBlock) {
     const float value = with_float(args.from_dtype, [&](auto element) -> float {
       using Stored = typename decltype(element)::Stored;
       const auto wide = element.widen(reinterpret_cast<const Pack<Stored, 1>*>(args.from)[at].values[0]);

@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kThreadsPerBlock) kernel(const __grid_constant
   run_thread(args, blockIdx.x, threadIdx.x);
 }
 
-// A grid has room for 2^31 blocks of at least a kilobyte each, which is more than any GPU's memory.
+// A grid has room for 2^31 blocks of at least half a kilobyte each, which is more than any GPU's memory.
 template <class Args>
 cudaError_t launch(const Args& args, cudaStream_t stream) {
   void* parameters[] = {const_cast<Args*>(&args)};

@@ -83,6 +83,29 @@ TEST_CASE("random plans of boxes are copied as on the CPU", "[hardware]") {
   });
 }
 
+TEST_CASE("runs of every short length are copied from and to every alignment, and nothing around them", "[hardware]") {
+  on_ranks(gpu_job(1), [](const World& world) {
+    constexpr int64_t kLongest = 40, kWidest = internal::cuda::kWidestAccess, kSlot = 256;
+    constexpr int64_t kBytes = kLongest * kWidest * kWidest * kSlot;
+    for (const int64_t gap : {0, 1, 2, 4, 8, 16}) {
+      const auto copied_on = [&](Device device) {
+        const Tensor from = holding(random_bytes(kBytes, 1), DType::uint8, device);
+        const Tensor to = holding(random_bytes(kBytes, 2), DType::uint8, device);
+        std::vector<BoxCopy> plan;
+        for (int64_t box = 0; box < kBytes / kSlot; ++box) {
+          const int64_t run = box / kWidest / kWidest + 1;
+          plan.push_back(internal::plan_copy(data_of(to) + box * kSlot + box % kWidest, {run + gap, 1},
+                                             data_of(from) + box * kSlot + box / kWidest % kWidest, {run + kWidest, 1},
+                                             {4, run}, 1));
+        }
+        EXPECT_OK(internal::copy_boxes(plan, device, nullptr));
+        return bytes_of(to);
+      };
+      EXPECT(copied_on(world.device()) == copied_on(Device::cpu()));
+    }
+  });
+}
+
 TEST_CASE("a plan of 300 boxes is one launch") {
   on_ranks(gpu_job(1), [](const World& world) {
     const Tensor from = tensor_of(world, iota(1200), {4, 300});
@@ -99,13 +122,39 @@ TEST_CASE("a plan of 300 boxes is one launch") {
   });
 }
 
-TEST_CASE("the copy kernel finds units past the 2^32nd") {
+TEST_CASE("a box that is too large for the kernel is cut into parts that copy each of its bytes once") {
+  constexpr int64_t kSlot = 4096;
+  const Bytes from = random_bytes(kSlot, 1);
+  for (int seed = 0; seed < 300; ++seed) {
+    const auto copied_in_parts_of = [&](int64_t most_bytes) {
+      Bytes to = random_bytes(kSlot, 2);
+      std::mt19937_64 random(seed);
+      const BoxCopy box = random_box(random, reinterpret_cast<std::byte*>(to.data()),
+                                     reinterpret_cast<const std::byte*>(from.data()), kSlot);
+      int64_t total = 0;
+      internal::for_each_part(box, most_bytes, [&](const BoxCopy& part) {
+        int64_t bytes = part.run_bytes;
+        for (const BoxCopy::Axis& axis : part.axes) bytes *= axis.length;
+        EXPECT(bytes > 0 && bytes <= most_bytes);
+        total += bytes;
+        internal::copy_on_cpu(part);
+      });
+      return std::pair(to, total);
+    };
+    const bool is_same = copied_in_parts_of(1 + seed % 100) == copied_in_parts_of(kSlot);
+    REQUIRE(is_same);
+  }
+}
+
+TEST_CASE("the copy kernel finds the last chunk of its largest box, however far apart the runs are") {
   using namespace internal::cuda;
-  const CopyAxis axes[] = {{1 << 20, 4096, 5000}, {9, int64_t{1} << 33, int64_t{1} << 34}};
-  const CopyBox box{.units = int64_t{9000} << 20, .run_units = 1000, .axis_count = 2, .unit_bytes = 1};
-  const UnitOffsets offsets = locate_unit(box, axes, ((uint64_t{8} << 20) + 77) * 1000 + 999);
-  CHECK(offsets.to == (int64_t{8} << 33) + 77 * 4096 + 999);
-  CHECK(offsets.from == (int64_t{8} << 34) + 77 * 5000 + 999);
+  const CopyAxis axes[] = {{1 << 20, 4096, 5000}, {1 << 10, int64_t{1} << 33, int64_t{1} << 34}};
+  std::byte origin{};
+  const CopyBox box{.to = &origin, .from = &origin, .chunks = kMostBoxBytes, .run_chunks = 1, .axis_count = 2};
+  const ChunkPlace place = locate_chunk(box, axes, box.chunks - 1);
+  CHECK(place.to - box.to == (int64_t{1023} << 33) + int64_t{1048575} * 4096);
+  CHECK(place.from - box.from == (int64_t{1023} << 34) + int64_t{1048575} * 5000);
+  CHECK(place.index == 0);
 }
 
 TEST_CASE("local reductions and fills give the CPU's bits for every dtype", "[hardware]") {

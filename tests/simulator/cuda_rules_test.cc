@@ -24,8 +24,13 @@ cudaError_t copy(int* to, const int* from, int count, cudaStream_t stream) {
 cudaError_t copy_column(int* to, const int* from, cudaStream_t stream, int unit_bytes = 4) {
   const auto args = std::make_unique<internal::cuda::CopyArgs>();
   args->box_count = args->axis_count = args->tiles = 1;
-  args->boxes[0] = {
-      reinterpret_cast<std::byte*>(to), reinterpret_cast<const std::byte*>(from), 0, 4, 1, 0, 1, unit_bytes};
+  args->boxes[0] = {.to = reinterpret_cast<std::byte*>(to),
+                    .from = reinterpret_cast<const std::byte*>(from),
+                    .run_bytes = unit_bytes,
+                    .chunks = 4,
+                    .run_chunks = 1,
+                    .axis_count = 1,
+                    .unit_bytes = unit_bytes};
   args->axes[0] = {4, 16, 16};
   return gpu.launch_copy(*args, stream);
 }

@@ -155,7 +155,7 @@ std::vector<Access> accesses_of(Args& args) {
 std::vector<Access> accesses_of(cuda::CopyArgs& args) {
   std::vector<Access> accesses;
   for (const cuda::CopyBox& box : absl::MakeSpan(args.boxes, args.box_count)) {
-    Access read{box.from, box.run_units * box.unit_bytes, false};
+    Access read{box.from, box.run_bytes, false};
     Access write{box.to, read.run_bytes, true};
     uintptr_t offsets = reinterpret_cast<uintptr_t>(box.from) | reinterpret_cast<uintptr_t>(box.to);
     for (const cuda::CopyAxis& axis : absl::MakeSpan(args.axes + box.first_axis, box.axis_count)) {
