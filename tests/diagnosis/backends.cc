@@ -9,7 +9,12 @@
 namespace meshcomm::test {
 
 std::string name_of(Backend backend) {
-  return std::array{"shared memory", "Gloo", "shared memory and Gloo", "simulated NCCL"}[static_cast<int>(backend)];
+  return std::array{"shared memory", "Gloo", "shared memory and Gloo", "NCCL"}[static_cast<int>(backend)];
+}
+
+std::vector<Backend> tested_backends() {
+  if (uses_real_gpus()) return {Backend::nccl};
+  return {std::begin(kBuiltBackends), std::end(kBuiltBackends)};
 }
 
 void choose_backend(Backend backend, int rank, [[maybe_unused]] int seed) {
@@ -17,7 +22,7 @@ void choose_backend(Backend backend, int rank, [[maybe_unused]] int seed) {
   setenv("MESHCOMM_HOST_ID", std::to_string(host).c_str(), 1);
 #ifdef WITH_SIMULATOR
   const auto mismatch = seed % 2 == 1 ? simulator::Mismatch::hang : simulator::Mismatch::garbage;
-  if (backend == Backend::nccl)
+  if (backend == Backend::nccl && !uses_real_gpus())
     simulator::install({.seed = seed, .remote_errors = seed % 3 == 0, .mismatch = mismatch});
 #endif
   setenv("MESHCOMM_DEVICE", backend == Backend::nccl ? "cuda" : "cpu", 1);

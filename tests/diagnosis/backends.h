@@ -10,16 +10,19 @@
 #include "tests/support/tensors.h"
 
 // Runs the rest of the test case once for each backend that this build has.
-#define EVERY_BACKEND(name)                      \
-  const Backend name = GENERATE(BUILT_BACKENDS); \
+#define EVERY_BACKEND(name)                                     \
+  const Backend name = GENERATE(from_range(tested_backends())); \
   INFO(name_of(name))
 
 namespace meshcomm::test {
 
-// `gloo` has each rank on a host of its own, and `tiered` two on each. `nccl` is on the simulator.
+// `gloo` has each rank on a host of its own, and `tiered` two on each. `nccl` is on the simulator, unless
+// uses_real_gpus().
 enum class Backend { shared_memory, gloo, tiered, nccl };
 inline constexpr Backend kBuiltBackends[] = {BUILT_BACKENDS};
 std::string name_of(Backend backend);
+// A run on real GPUs is for NCCL alone.
+std::vector<Backend> tested_backends();
 
 // In a rank's process, before it joins.
 void choose_backend(Backend backend, int rank, int seed = 1);

@@ -10,7 +10,7 @@
 namespace meshcomm::test {
 namespace {
 
-TEST_CASE("a rank that is killed in any phase is named by all, rank 0 included") {
+TEST_CASE("a rank that is killed in any phase is named by all, rank 0 included", "[hardware]") {
   EVERY_BACKEND(backend);
   const int victim = GENERATE(0, 2);
   const std::string phase = GENERATE("before a group is made", "between calls", "in a call");
@@ -33,7 +33,7 @@ TEST_CASE("a rank that is killed in any phase is named by all, rank 0 included")
                  }));
 }
 
-TEST_CASE("a death reaches those who wait through others, whether those leave or stay") {
+TEST_CASE("a death reaches those who wait through others, whether those leave or stay", "[hardware]") {
   EVERY_BACKEND(backend);
   const bool stay = GENERATE(false, true);
   const Gate ready, told;
@@ -52,7 +52,7 @@ TEST_CASE("a death reaches those who wait through others, whether those leave or
                  }));
 }
 
-TEST_CASE("survivors that have been told of a death can take their time in a group of their own") {
+TEST_CASE("survivors that have been told of a death can take their time in a group of their own", "[hardware]") {
   EVERY_BACKEND(backend);
   const Gate ready;
   require_ok_but(0, run_ranks(job_on(backend, 3), [&](const World& world) {
@@ -65,7 +65,7 @@ TEST_CASE("survivors that have been told of a death can take their time in a gro
                  }));
 }
 
-TEST_CASE("the cause is in the log, once, by the time that a call returns it") {
+TEST_CASE("the cause is in the log, once, by the time that a call returns it", "[hardware]") {
   EVERY_BACKEND(backend);
   const std::vector<Outcome> outcomes = run_ranks(job_on(backend, 2), [](const World& world) {
     const ProcessGroup other = VALUE(world.new_group(global_ranks({0, 1})));
@@ -80,7 +80,7 @@ TEST_CASE("the cause is in the log, once, by the time that a call returns it") {
   }
 }
 
-TEST_CASE("abort ends every wait on every rank") {
+TEST_CASE("abort ends every wait on every rank", "[hardware]") {
   EVERY_BACKEND(backend);
   const Gate ready, told;
   on_ranks(job_on(backend, 4), [&](const World& world) {
@@ -103,7 +103,7 @@ TEST_CASE("abort ends every wait on every rank") {
   });
 }
 
-TEST_CASE("the survivors of a failed world make a new one") {
+TEST_CASE("the survivors of a failed world make a new one", "[hardware]") {
   EVERY_BACKEND(backend);
   const bool keep_the_old = GENERATE(false, true);
   const Gate ready;
@@ -134,7 +134,7 @@ TEST_CASE("the survivors of a failed world make a new one") {
   require_ok_but(0, outcomes);
 }
 
-TEST_CASE("a forked child that outlives its killed parent does not hide the death") {
+TEST_CASE("a forked child that outlives its killed parent does not hide the death", "[hardware]") {
   EVERY_BACKEND(backend);
   const Gate ready, told;
   require_ok_but(1, run_ranks(job_on(backend, 2), [&](const World& world) {

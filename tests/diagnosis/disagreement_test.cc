@@ -23,7 +23,7 @@ void expect_disagreement(const World& world, const Op& usual, const Op& odd, std
   EXPECT_EQ(group.status(), status);
 }
 
-TEST_CASE("ranks that disagree are shown both calls") {
+TEST_CASE("ranks that disagree are shown both calls", "[hardware]") {
   EVERY_BACKEND(backend);
   const int64_t count = GENERATE(4, 20'000);
   on_ranks(job_on(backend, 3), [&](const World& world) {
@@ -71,7 +71,7 @@ TEST_CASE("a rank gives a notice time to come when the peer that it disagrees wi
   });
 }
 
-TEST_CASE("a refused call is not made up for by the next, which has the same shape") {
+TEST_CASE("a refused call is not made up for by the next, which has the same shape", "[hardware]") {
   EVERY_BACKEND(backend);
   on_ranks(job_on(backend, 3), [](const World& world) {
     if (rank_of(world) == 1) EXPECT_ERROR(world.group().all_reduce(Tensor()), kInvalidArgument, "");
@@ -79,7 +79,7 @@ TEST_CASE("a refused call is not made up for by the next, which has the same sha
   });
 }
 
-TEST_CASE("a full_tensor on one rank alone is named, whether the others go on or leave") {
+TEST_CASE("a full_tensor on one rank alone is named, whether the others go on or leave", "[hardware]") {
   EVERY_BACKEND(backend);
   const bool others_leave = GENERATE(false, true);
   require_all_ok(run_ranks(job_on(backend, 3), [&](const World& world) {
@@ -94,7 +94,7 @@ TEST_CASE("a full_tensor on one rank alone is named, whether the others go on or
   }));
 }
 
-TEST_CASE("a recv of another size than its send fails on both sides") {
+TEST_CASE("a recv of another size than its send fails on both sides", "[hardware]") {
   EVERY_BACKEND(backend);
   on_ranks(job_on(backend, 2), [](const World& world) {
     for (const int64_t sent : {4, 20'000}) {
@@ -110,7 +110,7 @@ TEST_CASE("a recv of another size than its send fails on both sides") {
   });
 }
 
-TEST_CASE("a disagreement early in a long batch is shown") {
+TEST_CASE("a disagreement early in a long batch is shown", "[hardware]") {
   EVERY_BACKEND(backend);
   on_ranks(job_on(backend, 2), [](const World& world) {
     std::vector<Op> ops;

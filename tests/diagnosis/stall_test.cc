@@ -20,7 +20,7 @@ absl::Status stall(const World& world, const ProcessGroup& group, const std::vec
   return status;
 }
 
-TEST_CASE("a stall is followed to the rank that is in no call, and warned of once") {
+TEST_CASE("a stall is followed to the rank that is in no call, and warned of once", "[hardware]") {
   EVERY_BACKEND(backend);
   const Gate over;
   const std::vector<Outcome> outcomes = run_ranks(job_on(backend, 3), [&](const World& world) {
@@ -44,7 +44,7 @@ TEST_CASE("a stall is followed to the rank that is in no call, and warned of onc
   CHECK(log.find("[warning]") == log.rfind("[warning]"));
 }
 
-TEST_CASE("a cycle of waits across groups is shown as a deadlock") {
+TEST_CASE("a cycle of waits across groups is shown as a deadlock", "[hardware]") {
   EVERY_BACKEND(backend);
   on_ranks(job_on(backend, 3), [](const World& world) {
     const int rank = rank_of(world);
@@ -61,7 +61,7 @@ TEST_CASE("a cycle of waits across groups is shown as a deadlock") {
   });
 }
 
-TEST_CASE("two ranks that both recv first, or both send much first, are named as a deadlock") {
+TEST_CASE("two ranks that both recv first, or both send much first, are named as a deadlock", "[hardware]") {
   EVERY_BACKEND(backend);
   const bool send_first = GENERATE(false, true);
   on_ranks(job_on(backend, 2), [&](const World& world) {
@@ -75,7 +75,7 @@ TEST_CASE("two ranks that both recv first, or both send much first, are named as
   });
 }
 
-TEST_CASE("an error in a batch names the operation that is held up") {
+TEST_CASE("an error in a batch names the operation that is held up", "[hardware]") {
   EVERY_BACKEND(backend);
   const Gate over;
   on_ranks(job_on(backend, 3), [&](const World& world) {
@@ -111,7 +111,14 @@ TEST_CASE("an error in a batch of collectives names the first that a peer did no
   });
 }
 
-TEST_CASE("a stopped rank is named at the deadline, and those who wait use almost no CPU") {
+// The real NCCL has a thread that spins while a call is in flight, so there only the caller's counts.
+absl::Duration cpu_time() {
+  timespec time{};
+  EXPECT_EQ(clock_gettime(uses_real_gpus() ? CLOCK_THREAD_CPUTIME_ID : CLOCK_PROCESS_CPUTIME_ID, &time), 0);
+  return absl::DurationFromTimespec(time);
+}
+
+TEST_CASE("a stopped rank is named at the deadline, and those who wait use almost no CPU", "[hardware]") {
   EVERY_BACKEND(backend);
   const Gate ready;
   require_ok_but(2, run_ranks(job_on(backend, 3), [&](const World& world) {
@@ -119,11 +126,11 @@ TEST_CASE("a stopped rank is named at the deadline, and those who wait use almos
                    const Op sum = sum_of_ones(world);
                    ready.meet(world);
                    if (rank_of(world) == 2) raise(SIGSTOP);
-                   const std::clock_t before = std::clock();
+                   const absl::Duration before = cpu_time();
                    const absl::Time began = absl::Now();
                    EXPECT_ERROR(complete(group, sum, {.timeout = kShort}), kDeadlineExceeded, "  " + culprit(2),
                                 "may be stopped");
-                   EXPECT(absl::Seconds(std::clock() - before) / CLOCKS_PER_SEC < (absl::Now() - began) / 4);
+                   EXPECT(cpu_time() - before < (absl::Now() - began) / 4);
                    _exit(0);  // A leaver would give the stopped rank time to take its goodbye.
                  }));
 }

@@ -18,7 +18,7 @@ void require_silent_success(const std::vector<Outcome>& outcomes) {
   for (const Outcome& outcome : outcomes) CHECK(outcome.output == "");
 }
 
-TEST_CASE("handles may be dropped in any order, and in another on each rank") {
+TEST_CASE("handles may be dropped in any order, and in another on each rank", "[hardware]") {
   EVERY_BACKEND(backend);
   const int seed = GENERATE(1, 2, 3);
   require_silent_success(run_ranks(job_on(backend, 4), [&](const World& world) {
@@ -46,7 +46,7 @@ TEST_CASE("handles may be dropped in any order, and in another on each rank") {
   }));
 }
 
-TEST_CASE("exit() closes a static world, and finishes its work") {
+TEST_CASE("exit() closes a static world, and finishes its work", "[hardware]") {
   EVERY_BACKEND(backend);
   require_silent_success(run_ranks(job_on(backend, 2), [](const World& world) {
     const Tensor tensor = tensor_of(world, Ints(20'000, 1), {20'000});
@@ -63,7 +63,7 @@ TEST_CASE("exit() closes a static world, and finishes its work") {
   }));
 }
 
-TEST_CASE("exit() while other threads are in calls ends the process, and the peers name it") {
+TEST_CASE("exit() while other threads are in calls ends the process, and the peers name it", "[hardware]") {
   EVERY_BACKEND(backend);
   require_all_ok(run_ranks(job_on(backend, 2), [](const World& world) {
     const ProcessGroup other = warm_group(world, {0, 1});
@@ -80,7 +80,7 @@ TEST_CASE("exit() while other threads are in calls ends the process, and the pee
   }));
 }
 
-TEST_CASE("a forked child is refused its parent's world, and exits without harm to the job") {
+TEST_CASE("a forked child is refused its parent's world, and exits without harm to the job", "[hardware]") {
   EVERY_BACKEND(backend);
   on_ranks(job_on(backend, 2), [](const World& world) {
     ProcessGroup group = warm_group(world, {0, 1});
@@ -102,7 +102,7 @@ TEST_CASE("a forked child is refused its parent's world, and exits without harm 
   });
 }
 
-TEST_CASE("different groups can be used from different threads at once") {
+TEST_CASE("different groups can be used from different threads at once", "[hardware]") {
   EVERY_BACKEND(backend);
   on_ranks(job_on(backend, 3), [](const World& world) {
     // Only CPU tensors, since all ranks must give a GPU its work in one order.

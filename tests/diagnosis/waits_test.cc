@@ -61,7 +61,8 @@ TEST_CASE("after a death, a knock fails an idle group and spares one whose call 
   require_ok_but(0, run_ranks(job_on(Backend::shared_memory, 3), body));
 }
 
-TEST_CASE("a rank that leaves after an abort passes it on, in case the aborter has not told everyone yet") {
+TEST_CASE("a rank that leaves after an abort passes it on, in case the aborter has not told everyone yet",
+          "[hardware]") {
   EVERY_BACKEND(backend);
   const bool failed_before = GENERATE(false, true);
   const Gate ready, done;

@@ -1,7 +1,7 @@
 # What scripts/gpu-check packs.
 add_custom_target(gpu_check_programs)
-add_dependencies(gpu_check_programs meshcomm_command gpu_perf all_gather_perf broadcast_perf nccl_test collectives_test
-                 dtensor_test checkpoint_test)
+add_dependencies(gpu_check_programs meshcomm_command gpu_perf all_gather_perf broadcast_perf nccl_test diagnosis_test
+                 collectives_test dtensor_test checkpoint_test)
 
 meshcomm_test(gpu_check gpu_check_test.cc)
 target_link_libraries(gpu_check_test PRIVATE meshcomm_simulator)

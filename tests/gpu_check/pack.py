@@ -16,7 +16,7 @@ PROGRAMS = ["meshcomm", "gpu_perf", "all_gather_perf", "broadcast_perf"]
 SHARED_SUITES = ["collectives", "dtensor", "checkpoint"]
 # The driver and NCCL need the machine's own.
 SYSTEM_LIBRARY = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so|ld-linux")
-CONTENTS = {"gpu-check", "cases.tsv", "version", "bin", "lib"}
+ARCHIVE = "programs.tar.gz"
 
 Case = tuple[str, str]  # A program, and the Catch2 filter for one of its cases.
 
@@ -33,10 +33,10 @@ def cases_labelled(build: Path, label: str) -> list[Case]:
 
 
 def hardware_cases(build: Path) -> list[Case]:
-    """The backend's own cases, then one of each shared suite in turn, so that a run cut short has seen all suites."""
+    """The tagged cases, then one of each shared suite in turn, so that a run cut short has seen all suites."""
     own = [
         (program, case)
-        for program, case in cases_labelled(build, "nccl")
+        for program, case in cases_labelled(build, "nccl") + cases_labelled(build, "diagnosis")
         if "[hardware]" in output_of(build / "bin" / program, "--list-tests", case)
     ]
     shared = [cases_labelled(build, f"{suite}_on_simulator") for suite in SHARED_SUITES]
@@ -69,12 +69,12 @@ def main() -> None:
     for library in map(Path, libraries):
         if not SYSTEM_LIBRARY.match(library.name):
             copy_stripped(library, folder / "lib")
+    subprocess.run(["tar", "-czf", ARCHIVE, "--remove-files", "lib", "bin"], cwd=folder, check=True)
     shutil.copy(HERE / "run", folder / "gpu-check")
     commit = output_of("git", "-C", HERE, "describe", "--always", "--dirty") if shutil.which("git") else ""
     (folder / "version").write_text(commit or "unknown\n")
 
-    files = [path for path in folder.rglob("*") if path.is_file() and path.relative_to(folder).parts[0] in CONTENTS]
-    mebibytes = sum(path.stat().st_size for path in files) / 2**20
+    mebibytes = (folder / ARCHIVE).stat().st_size / 2**20
     if mebibytes >= LIMIT_MIB:
         sys.exit(f"gpu-check: {folder} holds {mebibytes:.0f} MiB, and must stay under {LIMIT_MIB}.")
     print(f"Packed {len(cases)} test cases and the benchmarks into {folder} ({mebibytes:.0f} MiB).")

@@ -5,7 +5,7 @@ namespace meshcomm::test {
 Job gpu_job(int size, const simulator::Options& options, const std::vector<std::string>& variables) {
   Job job{size};
   job.before_joining = [=](int) {
-    if (std::getenv("MESHCOMM_TEST_REAL_GPUS") == nullptr) simulator::install(options);
+    if (!uses_real_gpus()) simulator::install(options);
     setenv("MESHCOMM_DEVICE", "cuda", 1);
     for (const std::string& variable : variables) {
       const size_t equals = variable.find('=');

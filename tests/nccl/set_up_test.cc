@@ -82,7 +82,7 @@ TEST_CASE("the real NCCL loads and has every function that we call", "[hardware]
   }));
 }
 
-TEST_CASE("every operation is right on the oldest NCCL, in blocking mode, and with strict checks") {
+TEST_CASE("every operation is right on the oldest NCCL, in blocking mode, and with strict checks", "[hardware]") {
   const Job job = GENERATE(gpu_job(3, {.compute_capability = 80, .nccl_version = 22203}),
                            gpu_job(3, {.seed = 2}, {"NCCL_COMM_BLOCKING=1"}),
                            gpu_job(3, {.seed = 3, .one_kernel_at_a_time = true}, {"MESHCOMM_CHECK=Strict"}));

@@ -125,7 +125,7 @@ TEST_CASE("dropped tensors are kept, and their memory is not handed out, until t
   });
 }
 
-TEST_CASE("close finishes started work, its unpacking and that of a group of one included") {
+TEST_CASE("close finishes started work, its unpacking and that of a group of one included", "[hardware]") {
   on_ranks(gpu_job(GENERATE(1, 2), {.max_delay_us = 50'000}), [](const World& world) {
     const Tensor ones = filled(world, 4, 1);
     const Tensor copy = filled(world, 4, 0);

@@ -32,7 +32,7 @@ void require_survivors_ok(std::vector<Outcome> outcomes, int victim) {
   require_all_ok(outcomes);
 }
 
-TEST_CASE("ranks that disagree on GPUs are shown both calls, whether NCCL hangs or gives garbage") {
+TEST_CASE("ranks that disagree on GPUs are shown both calls, whether NCCL hangs or gives garbage", "[hardware]") {
   // With strict checks the calls never reach NCCL, where the simulator would end the test.
   const Job job = GENERATE(gpu_job(3, {.mismatch = Mismatch::hang}), gpu_job(3, {.mismatch = Mismatch::garbage}),
                            gpu_job(3, {}, {"MESHCOMM_CHECK=strict"}));
@@ -75,7 +75,7 @@ TEST_CASE("ranks that disagree on GPUs are shown both calls, whether NCCL hangs 
   });
 }
 
-TEST_CASE("sends and uneven all_to_alls whose sizes do not match fail on both sides") {
+TEST_CASE("sends and uneven all_to_alls whose sizes do not match fail on both sides", "[hardware]") {
   const Mismatch mismatch = GENERATE(Mismatch::hang, Mismatch::garbage);
   on_ranks(gpu_job(2, {.mismatch = mismatch}), [](const World& world) {
     const ProcessGroup pair = VALUE(world.new_group(global_ranks({0, 1})));
@@ -90,7 +90,7 @@ TEST_CASE("sends and uneven all_to_alls whose sizes do not match fail on both si
   });
 }
 
-TEST_CASE("close vouches for blocking calls") {
+TEST_CASE("close vouches for blocking calls", "[hardware]") {
   on_ranks(gpu_job(2), [](const World& world) {
     const Tensor tensor = warmed(world, world.group());
     absl::Status status = world.group().all_reduce(tensor, ReduceOp::sum, {.label = is_rank(world, 0) ? "a" : "b"});
@@ -99,7 +99,7 @@ TEST_CASE("close vouches for blocking calls") {
   });
 }
 
-TEST_CASE("a killed rank is named, and the streams of all groups come free") {
+TEST_CASE("a killed rank is named, and the streams of all groups come free", "[hardware]") {
   const int victim = GENERATE(0, 2);
   const Gate ready;
   const auto body = [&](const World& world) {
@@ -125,7 +125,7 @@ TEST_CASE("a killed rank is named, and the streams of all groups come free") {
   require_survivors_ok(run_ranks(gpu_job(3), body), victim);
 }
 
-TEST_CASE("a call that is made just after another group has failed is not aborted with that one") {
+TEST_CASE("a call that is made just after another group has failed is not aborted with that one", "[hardware]") {
   const Gate ready;
   on_ranks(gpu_job(2), [&](const World& world) {
     const ProcessGroup failing = VALUE(world.new_group(global_ranks({0, 1})));
@@ -142,7 +142,7 @@ TEST_CASE("a call that is made just after another group has failed is not aborte
   });
 }
 
-TEST_CASE("a death ends a first use, and a replay") {
+TEST_CASE("a death ends a first use, and a replay", "[hardware]") {
   const bool is_replay = GENERATE(false, true);
   const bool remote_errors = GENERATE(false, true);
   const Gate ready;
@@ -162,7 +162,7 @@ TEST_CASE("a death ends a first use, and a replay") {
   require_survivors_ok(run_ranks(gpu_job(2, {.remote_errors = remote_errors}), body), 1);
 }
 
-TEST_CASE("a rank that leaves without making the call is named") {
+TEST_CASE("a rank that leaves without making the call is named", "[hardware]") {
   on_ranks(gpu_job(2), [](const World& world) {
     const Tensor tensor = warmed(world, world.group());
     const bool leaves = is_rank(world, 1);
@@ -172,7 +172,7 @@ TEST_CASE("a rank that leaves without making the call is named") {
   });
 }
 
-TEST_CASE("at the deadline, the error names the stuck call and who is missing") {
+TEST_CASE("at the deadline, the error names the stuck call and who is missing", "[hardware]") {
   on_ranks(gpu_job(3), [](const World& world) {
     const ProcessGroup group = VALUE(world.new_group(global_ranks({0, 1, 2})));
     const Tensor tensor = warmed(world, group);
@@ -181,7 +181,8 @@ TEST_CASE("at the deadline, the error names the stuck call and who is missing") 
       group.all_reduce(tensor, ReduceOp::sum, {.label = "later"}).IgnoreError();
       const std::clock_t before = std::clock();
       values_of(tensor);
-      EXPECT(std::clock() - before < CLOCKS_PER_SEC * 3 / 4);
+      // The real CUDA and NCCL spin meanwhile.
+      if (!uses_real_gpus()) EXPECT(std::clock() - before < CLOCKS_PER_SEC * 3 / 4);
     }
     EXPECT_ERROR(await_failure(group), kDeadlineExceeded, "label \"stuck\"", "waited 1s for\n  global rank 2 on ",
                  "is not in any call");
@@ -189,7 +190,7 @@ TEST_CASE("at the deadline, the error names the stuck call and who is missing") 
   });
 }
 
-TEST_CASE("groups used in different orders fail at the deadline, showing where the peer is") {
+TEST_CASE("groups used in different orders fail at the deadline, showing where the peer is", "[hardware]") {
   on_ranks(gpu_job(2, {.mismatch = Mismatch::hang}), [](const World& world) {
     std::vector<ProcessGroup> groups = {world.group(), VALUE(world.new_group(global_ranks({0, 1})))};
     warmed(world, groups[0]);
@@ -230,7 +231,7 @@ TEST_CASE("work that an abort let through never reports success") {
   });
 }
 
-TEST_CASE("wait and close do not vouch for a call whose peer has failed, however late the news is") {
+TEST_CASE("wait and close do not vouch for a call whose peer has failed, however late the news is", "[hardware]") {
   const bool closes = GENERATE(false, true);
   const bool peer_drops_group = GENERATE(false, true);
   const Gate launched, answered;
@@ -297,7 +298,7 @@ TEST_CASE("the deadline holds while a reduction's scratch memory waits for a stu
   });
 }
 
-TEST_CASE("a host runs at most 128 calls ahead of its GPU, and a failure ends its wait for room") {
+TEST_CASE("a host runs at most 128 calls ahead of its GPU, and a failure ends its wait for room", "[hardware]") {
   on_ranks(gpu_job(2), [](const World& world) {
     const ProcessGroup group = world.group();
     const Tensor tensor = warmed(world, group);

@@ -1,6 +1,7 @@
 // Worlds of real processes for tests.
 #pragma once
 
+#include <cstdlib>
 #include <functional>
 #include <vector>
 
@@ -15,6 +16,9 @@ struct Job {
   WorldOptions options = {.timeout = absl::Seconds(60)};
   std::function<void(int rank)> before_joining = {};
 };
+
+// scripts/gpu-check asks for the machine's GPUs in place of the simulator's.
+inline bool uses_real_gpus() { return std::getenv("MESHCOMM_TEST_REAL_GPUS") != nullptr; }
 
 // Calls `body` on every rank, then drops the world.
 std::vector<Outcome> run_ranks(const Job& job, const std::function<void(const World&)>& body);
