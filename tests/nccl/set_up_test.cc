@@ -178,6 +178,36 @@ TEST_CASE("making a communicator ends at its deadline, at a death, or at an abor
   require_all_ok({outcomes[0]});
 }
 
+TEST_CASE("a death or an abort at any moment of making and first using a group is named", "[hardware]") {
+  const bool dies = GENERATE(true, false);
+  const int milliseconds = GENERATE(5, 50, 150, 400);
+  INFO(dies << " " << milliseconds);
+  const Gate ready;
+  const std::vector<Outcome> outcomes = run_ranks(gpu_job(2), [&](const World& world) {
+    const GlobalRank peer(1 - world.rank().value());
+    const Tensor in = filled(world, 4, 1), out = filled(world, 4, 0);
+    const auto make_and_use = [&]() -> absl::Status {
+      MESHCOMM_ASSIGN_OR_RETURN(const ProcessGroup group, world.new_group(global_ranks({1, 0})));
+      MESHCOMM_ASSIGN_OR_RETURN(
+          const Work work,
+          group.start({op::AllReduce{in, in}, op::Send{filled(world, 4, 1), peer}, op::Recv{out, peer}}));
+      return work.wait();
+    };
+    ready.meet(world);
+    const std::jthread ender([&] {
+      if (is_rank(world, 0)) return;
+      absl::SleepFor(absl::Milliseconds(milliseconds));
+      if (dies) raise(SIGKILL);
+      world.abort(absl::UnavailableError("enough"));
+    });
+    absl::Status status;
+    while (status.ok()) status = make_and_use();
+    EXPECT_ERROR(status, kUnavailable, "global rank 1 on ", dies ? " died" : "enough");
+    world.close().IgnoreError();
+  });
+  require_all_ok(dies ? std::vector{outcomes[0]} : outcomes);
+}
+
 TEST_CASE("dropped groups give their communicators back, and close gives back the rest") {
   on_ranks(gpu_job(2), [](const World& world) {
     const Tensor tensor = filled(world, 1, 0);
