@@ -324,7 +324,7 @@ class CudaWork final : public WorkState {
 absl::Status NcclPath::queue(Batch& batch, const CallOptions& options, Work* started) {
   const cuda::DeviceScope scope(gpu_);
   gpu_.release_finished(false);
-  // NCCL launches from a thread of its own, for which cudaStreamPerThread would name another stream.
+  // NCCL may launch from a thread of its own, for which cudaStreamPerThread would name another stream.
   const bool on_own_stream = started != nullptr || options.stream == cudaStreamPerThread;
   Queued queued{.timeout = options.timeout.value_or(channel_.world().timeout)};
   absl::Status status = scope.status();

@@ -11,19 +11,20 @@ using Clock = std::chrono::steady_clock;
 
 // Callers never wake the watchdog, which would cost each call a system call.
 constexpr std::chrono::milliseconds kBusyTick(2), kIdleTick(20), kPatrolInterval(100);
-// Time for an abort to stop a launch that NCCL is still making. NCCL gives no sign of that.
-constexpr std::chrono::milliseconds kLaunchStopTime(500);
 // CUDA's queue holds about a thousand entries, and a call makes several: its kernels, event records and waits.
 constexpr size_t kMostInFlight = 128;
 
-bool is_at_work(const LaunchQueue::Client* client) { return client->handle != nullptr && client->is_busy(); }
-bool needs_abort(const LaunchQueue::Client* client) { return is_at_work(client) && !client->supervisor.status().ok(); }
+// Of the GPU in its oldest launch, or of the host in making one.
+struct Wait {
+  Wait(LaunchQueue::Client& client, absl::Duration limit, Clock::time_point since)
+      : supervisor(client.supervisor), timeout(limit), waited(absl::FromChrono(Clock::now() - since)) {}
 
-void abort_together(const NcclApi& api, const std::vector<ncclComm_t>& handles) {
-  api.group_start();
-  for (ncclComm_t handle : handles) api.comm_abort(handle);
-  api.group_end();
-}
+  Supervisor& supervisor;
+  absl::Duration timeout, waited;
+};
+
+bool is_at_work(const LaunchQueue::Client* client) { return client->parent != nullptr && client->is_busy(); }
+bool needs_abort(const LaunchQueue::Client* client) { return is_at_work(client) && !client->supervisor.status().ok(); }
 
 }  // namespace
 
@@ -60,7 +61,9 @@ void LaunchQueue::leave(Client& client) {
   abort_if_needed();
   std::erase(clients_, &client);
   std::erase_if(in_flight_, [&](const Launch& launch) { return launch.client == &client; });
-  if (client.handle != nullptr) unused_handles_.push_back(std::exchange(client.handle, nullptr));
+  for (ncclComm_t* const handle : {&client.child, &client.parent}) {
+    if (*handle != nullptr) unused_handles_.push_back(std::exchange(*handle, nullptr));
+  }
 }
 
 void LaunchQueue::free_unused_handles() {
@@ -68,7 +71,9 @@ void LaunchQueue::free_unused_handles() {
   std::unique_lock lock(mutex_);
   note_finished_launches();
   if (unused_handles_.empty() || std::any_of(clients_.begin(), clients_.end(), is_at_work)) return;
-  abort_handles({}, false);
+  api_.group_start();
+  abort_unused_handles();
+  api_.group_end();
   lock.unlock();
   gpu_.trim();  // The scratch memory of a group's stream has no further taker.
 }
@@ -94,7 +99,8 @@ LaunchQueue::Turn::Turn(LaunchQueue& queue, Client& client, absl::Duration timeo
 
 LaunchQueue::Turn::~Turn() { client_.is_issuing = false; }
 
-absl::Status LaunchQueue::Turn::await(ncclResult_t result, const char* action) {
+absl::Status LaunchQueue::Turn::await_set_up(ncclResult_t result) {
+  if (result == ncclSuccess) result = ncclInProgress;  // A split says that while it still runs.
   for (cuda::Backoff backoff; result == ncclInProgress;) {
     const bool is_oldest = queue_.in_flight_.empty();
     lock_.unlock();
@@ -103,10 +109,22 @@ absl::Status LaunchQueue::Turn::await(ncclResult_t result, const char* action) {
     if (backoff.waited() > timeout_) client_.supervisor.report_timeout(timeout_).IgnoreError();
     lock_.lock();
     MESHCOMM_RETURN_IF_ERROR(client_.supervisor.status());
-    const ncclResult_t asked = queue_.api_.comm_get_async_error(client_.handle, &result);
+    const ncclResult_t asked = queue_.api_.comm_get_async_error(client_.parent, &result);
     if (asked != ncclSuccess) result = asked;
   }
-  return result == ncclSuccess ? absl::OkStatus() : nccl_error(queue_.api_, result, action);
+  return result == ncclSuccess ? absl::OkStatus() : nccl_error(queue_.api_, result, "connect the group");
+}
+
+absl::Status LaunchQueue::Turn::launch(absl::FunctionRef<absl::Status(ncclComm_t)> calls) {
+  ncclComm_t child = client_.child;
+  queue_.launcher_ = {&client_, timeout_};
+  queue_.is_in_nccl_.store(true, std::memory_order_relaxed);
+  lock_.unlock();
+  const absl::Status status = calls(child);
+  queue_.is_in_nccl_.store(false, std::memory_order_release);
+  lock_.lock();
+  queue_.launcher_ = {};
+  return client_.parent == nullptr ? client_.supervisor.status() : status;
 }
 
 absl::StatusOr<std::shared_ptr<cuda::Event>> LaunchQueue::Turn::submit(const cuda::StreamState& stream) {
@@ -148,6 +166,7 @@ void LaunchQueue::watch() {
   while (!stopping_) {
     note_finished_launches();
     abort_if_needed();
+    if (launcher_.client != nullptr && !launcher_.seen_at) launcher_.seen_at = Clock::now();
     if (Clock::now() >= next_patrol) {
       patrol(lock);
       next_patrol = Clock::now() + kPatrolInterval;
@@ -165,8 +184,9 @@ void LaunchQueue::patrol(std::unique_lock<std::mutex>& lock) {
   note_finished_launches();
   const std::vector<std::pair<Client*, absl::Status>> errors = poll_async_errors();
   const std::vector<Client*> clients = clients_;
-  const Launch oldest = oldest_since_ ? in_flight_.front() : Launch();
-  const absl::Duration waited = oldest_since_ ? absl::FromChrono(Clock::now() - *oldest_since_) : absl::ZeroDuration();
+  std::vector<Wait> waits;
+  if (oldest_since_) waits.emplace_back(*in_flight_.front().client, in_flight_.front().timeout, *oldest_since_);
+  if (launcher_.seen_at) waits.emplace_back(*launcher_.client, launcher_.timeout, *launcher_.seen_at);
   lock.unlock();
 
   for (const auto& [client, error] : errors) {
@@ -179,11 +199,12 @@ void LaunchQueue::patrol(std::unique_lock<std::mutex>& lock) {
     const bool was_busy = std::exchange(client->was_busy_at_last_patrol, is_busy);
     if (client->supervisor.status().ok()) client->supervisor.patrol(is_busy && was_busy && has_not_moved);
   }
-  if (oldest.client != nullptr && oldest.client->supervisor.status().ok()) {
-    if (waited > oldest.timeout) {
-      oldest.client->supervisor.report_timeout(oldest.timeout).IgnoreError();
-    } else if (waited > kLongWait) {
-      oldest.client->supervisor.note_wait(waited, oldest.timeout);
+  for (const Wait& wait : waits) {
+    if (!wait.supervisor.status().ok()) continue;
+    if (wait.waited > wait.timeout) {
+      wait.supervisor.report_timeout(wait.timeout).IgnoreError();
+    } else if (wait.waited > kLongWait && &wait == &waits.front()) {
+      wait.supervisor.note_wait(wait.waited, wait.timeout);
     }
   }
   lock.lock();
@@ -215,7 +236,7 @@ std::vector<std::pair<LaunchQueue::Client*, absl::Status>> LaunchQueue::poll_asy
   for (Client* const client : clients_) {
     if (!is_at_work(client) || client->is_issuing) continue;
     ncclResult_t result = ncclSuccess;
-    const ncclResult_t asked = api_.comm_get_async_error(client->handle, &result);
+    const ncclResult_t asked = api_.comm_get_async_error(client->child, &result);
     if (asked != ncclSuccess) result = asked;
     if (result == ncclSuccess || result == ncclInProgress) continue;
     errors.emplace_back(client, nccl_error(api_, result, "finish its work"));
@@ -230,35 +251,40 @@ void LaunchQueue::abort_if_needed() {
   if (culprit == clients_.end()) return;
 
   const absl::Status cause = (*culprit)->supervisor.status();
-  std::vector<ncclComm_t> handles;
-  bool has_graphs = false;
-  for (Client* const client : clients_) {
-    if (!is_at_work(client)) continue;
-    client->supervisor.adopt_cause(cause).IgnoreError();
-    handles.push_back(std::exchange(client->handle, nullptr));
-    has_graphs |= *client->graphs > 0;
-  }
+  std::vector<Client*> doomed;
+  std::copy_if(clients_.begin(), clients_.end(), std::back_inserter(doomed), is_at_work);
+  for (Client* const client : doomed) client->supervisor.adopt_cause(cause).IgnoreError();
   in_flight_.clear();
   oldest_since_.reset();
-  abort_handles(std::move(handles), has_graphs);
-}
 
-void LaunchQueue::abort_handles(std::vector<ncclComm_t> handles, bool has_graphs) {
-  if (has_graphs) {
-    // NCCL stops the kernels at once, but returns only when the user has destroyed the graphs.
-    std::packaged_task<void()> task([&gpu = gpu_, &api = api_, handles = std::move(handles)] {
-      gpu.api().set_device(gpu.device().index());
-      abort_together(api, handles);
-    });
-    const std::future<void> ended = task.get_future();
-    std::thread(std::move(task)).detach();
-    const auto is_issuing = [](const Client* client) { return client->is_issuing.load(); };
-    if (std::any_of(clients_.begin(), clients_.end(), is_issuing)) ended.wait_for(kLaunchStopTime);
+  if (std::none_of(doomed.begin(), doomed.end(), [](const Client* client) { return *client->graphs > 0; })) {
+    api_.group_start();
+    stop_and_abort(doomed);
+    abort_unused_handles();
+    api_.group_end();
     return;
   }
-  handles.insert(handles.end(), unused_handles_.begin(), unused_handles_.end());
-  unused_handles_.clear();
-  if (!handles.empty()) abort_together(api_, handles);
+  // NCCL stops the kernels at once, but the group ends only when the user has destroyed the graphs.
+  std::packaged_task<void()> stop([&] { stop_and_abort(doomed); });
+  const std::future<void> stopped = stop.get_future();
+  std::thread([&gpu = gpu_, &api = api_, stop = std::move(stop)]() mutable {
+    gpu.api().set_device(gpu.device().index());
+    api.group_start();
+    stop();
+    api.group_end();
+  }).detach();
+  stopped.wait();
+}
+
+// Within a group, an abort raises its flag at once, and frees nothing before the group ends.
+void LaunchQueue::stop_and_abort(const std::vector<Client*>& clients) {
+  for (Client* const client : clients) api_.comm_abort(std::exchange(client->parent, nullptr));
+  for (cuda::Backoff backoff; is_in_nccl_.load(std::memory_order_acquire);) backoff.pause();
+  for (Client* const client : clients) api_.comm_abort(std::exchange(client->child, nullptr));
+}
+
+void LaunchQueue::abort_unused_handles() {
+  for (ncclComm_t handle : std::exchange(unused_handles_, {})) api_.comm_abort(handle);
 }
 
 }  // namespace meshcomm::internal::nccl

@@ -8,8 +8,13 @@
 // same dead peer. So a failed communicator with work in flight is aborted together with all others that have some, and
 // they fail with its cause. Each has failed before its kernels are made to quit, so no garbage is ever called good.
 //
-// Room. A launch blocks when CUDA's own queue is full, and would then keep the watchdog from the mutex for as long as
-// the oldest kernel is stuck. So only so many are in flight, and the next waits without the mutex.
+// Two communicators. A non-blocking one starts a thread for each launch, which costs several times the launch. A
+// blocking one holds its caller while it connects, and may not be aborted meanwhile. So calls go to a blocking child of
+// a non-blocking parent, which stays idle. They share one abort flag, so aborting the parent lets that caller go.
+//
+// Room. CUDA blocks a launch or an event record when its own queue is full, and a Turn would then keep the watchdog
+// from the mutex for as long as the oldest kernel is stuck. So only so many are in flight, and the next waits without
+// the mutex.
 //
 // The end. Since an abort waits, the handle of an idle communicator is only put aside when it leaves. Such handles are
 // freed by a caller that may wait, when nothing is in flight.
@@ -18,6 +23,7 @@
 #include <condition_variable>
 #include <thread>
 
+#include "absl/functional/function_ref.h"
 #include "meshcomm/backends/nccl/nccl_api.h"
 #include "meshcomm/backends/nccl/supervisor.h"
 #include "meshcomm/core/cuda/stream_order.h"
@@ -26,10 +32,11 @@ namespace meshcomm::internal::nccl {
 
 class LaunchQueue {
  public:
-  // One communicator, as the queue sees it.
+  // One group, as the queue sees it.
   struct Client {
     Supervisor& supervisor;
-    ncclComm_t handle = nullptr;  // Null once aborted. Guarded by the queue's mutex.
+    // Null once aborted. Guarded by the queue's mutex, but while the parent is splitting, NCCL may write the child.
+    ncclComm_t parent = nullptr, child = nullptr;
     // Launches outside capture: those issued, and those that ended before any failure.
     std::atomic<uint64_t> issued = 0, finished = 0;
     std::atomic<bool> is_issuing = false;
@@ -49,8 +56,10 @@ class LaunchQueue {
     Turn(LaunchQueue& queue, Client& client, absl::Duration timeout, bool needs_room = false);
     ~Turn();
 
-    // Takes the result of a call, and returns once NCCL has finished making it.
-    absl::Status await(ncclResult_t result, const char* action);
+    // Takes the result of a call that makes the parent or splits it, and returns once NCCL has finished that.
+    absl::Status await_set_up(ncclResult_t result);
+    // Runs `calls`, which use `child` and may block, without the mutex. The watchdog keeps their deadline.
+    absl::Status launch(absl::FunctionRef<absl::Status(ncclComm_t child)> calls);
     absl::Status follow_last_launch(const cuda::StreamState& stream) { return queue_.order_.follow(stream); }
     // Comes before NCCL sees a capture: from then on, an abort may wait for the graph and must not hold up its owner.
     absl::Status count_graph(cudaGraph_t graph);
@@ -84,13 +93,21 @@ class LaunchQueue {
     absl::Duration timeout;
   };
 
+  struct Launcher {
+    Client* client = nullptr;
+    absl::Duration timeout;
+    std::optional<std::chrono::steady_clock::time_point> seen_at =
+        {};  // By the watchdog, which spares a call the clock.
+  };
+
   void watch();
   void patrol(std::unique_lock<std::mutex>& lock);
   // These need the mutex.
   void note_finished_launches();
   std::vector<std::pair<Client*, absl::Status>> poll_async_errors();
   void abort_if_needed();
-  void abort_handles(std::vector<ncclComm_t> handles, bool has_graphs);
+  void stop_and_abort(const std::vector<Client*>& clients);
+  void abort_unused_handles();
 
   cuda::Gpu& gpu_;
   const NcclApi& api_;
@@ -98,15 +115,17 @@ class LaunchQueue {
   // Taken in this order.
   std::mutex patrol_mutex_;  // Held while the watchdog uses clients without mutex_.
   std::mutex turn_mutex_;    // Held through a Turn.
-  std::mutex mutex_;         // Held for every NCCL call, and guards what follows. A Turn lets go of it between polls.
+  std::mutex mutex_;         // Guards what follows. A Turn lets go of it to launch, and between polls.
   std::condition_variable wake_;
   std::vector<Client*> clients_;
   std::deque<Launch> in_flight_;
   std::optional<std::chrono::steady_clock::time_point> oldest_since_;
+  Launcher launcher_;  // Who is in Turn::launch, if anyone.
   cuda::StreamOrder order_;
   std::vector<ncclComm_t> unused_handles_;
   bool stopping_ = false;
 
+  std::atomic<bool> is_in_nccl_ = false;  // The launcher is. An abort waits for that to end, and holds the mutex.
   std::thread watchdog_;
 };
 

@@ -6,10 +6,9 @@
 // that added it.
 //
 // How the backend uses them:
-// - Communicators are non-blocking, unless NCCL_COMM_BLOCKING=1 overrides that. Each has its own unique id, made by
-//   group rank 0. None is split, shrunk or revoked.
-// - One lock for each device covers every call on its communicators, from callers and from the watchdog's thread.
-//   Whoever gets ncclInProgress polls until it ends, or aborts.
+// - A group has a non-blocking communicator, from a unique id that group rank 0 makes, and a blocking child of it that
+//   shares its resources and takes all the calls. launch_queue.h says why. NCCL_COMM_BLOCKING overrides both modes.
+// - No two threads are ever inside one communicator. Whoever gets ncclInProgress polls until it ends, or aborts.
 // - All launches on a device are chained by events, so no two of them run at once.
 // - Communicators that are aborted together are aborted in one group. When a graph that captured one of them is alive,
 //   that happens on a thread of its own: the kernels quit at once, and the call returns when the graph is destroyed.
@@ -36,6 +35,7 @@ struct NcclApi {
   decltype(&ncclGetLastError) get_last_error = nullptr;
   decltype(&ncclGetUniqueId) get_unique_id = nullptr;
   decltype(&ncclCommInitRankConfig) comm_init_rank_config = nullptr;
+  decltype(&ncclCommSplit) comm_split = nullptr;
   decltype(&ncclCommGetAsyncError) comm_get_async_error = nullptr;
   decltype(&ncclCommFinalize) comm_finalize = nullptr;  // This and the next are for tests and benchmarks.
   decltype(&ncclCommDestroy) comm_destroy = nullptr;

@@ -48,13 +48,27 @@ absl::Status NcclCommunicator::connect(absl::Duration timeout) {
 
   queue_->join(client_);
   LaunchQueue::Turn turn(*queue_, client_, timeout);
-  // Only a non-blocking communicator may be aborted while it waits for its peers, here or at their first use.
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
-  const ncclResult_t result = api_.comm_init_rank_config(&client_.handle, size_, id, rank_, &config);
-  handle_ = client_.handle;
-  const absl::Status status = turn.await(result == ncclSuccess ? ncclInProgress : result, "connect the group");
-  return status.ok() ? status : turn.give_up(with_advice(status));
+  config.splitShare = 1;
+  absl::Status status = turn.await_set_up(api_.comm_init_rank_config(&client_.parent, size_, id, rank_, &config));
+  config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 1;
+  if (status.ok()) status = turn.await_set_up(api_.comm_split(client_.parent, 0, rank_, &client_.child, &config));
+  if (!status.ok()) return turn.give_up(with_advice(status));
+  handle_ = client_.child;
+  return status;
+}
+
+// Only with NCCL_COMM_BLOCKING=0 is a launch ever in progress.
+absl::Status NcclCommunicator::await_launch(ncclComm_t comm, ncclResult_t result) {
+  for (cuda::Backoff backoff; result == ncclInProgress;) {
+    backoff.pause();
+    MESHCOMM_RETURN_IF_ERROR(client_.supervisor.status());
+    const ncclResult_t asked = api_.comm_get_async_error(comm, &result);
+    if (asked != ncclSuccess) result = asked;
+  }
+  return result == ncclSuccess ? absl::OkStatus() : nccl_error(api_, result, "queue the call");
 }
 
 absl::Status NcclCommunicator::run(absl::Span<const FlatOp> batch, const CallContext& call) {
@@ -66,12 +80,15 @@ absl::Status NcclCommunicator::run(absl::Span<const FlatOp> batch, const CallCon
   }
   LaunchQueue::Turn turn(*queue_, client_, call.timeout, /*needs_room=*/stream.graph == nullptr);
   MESHCOMM_RETURN_IF_ERROR(client_.supervisor.status());
-  const auto await_launch = [&](ncclResult_t result) { return turn.await(result, "queue the call"); };
   absl::Status status = turn.follow_last_launch(stream);
   if (status.ok() && stream.graph != nullptr) status = turn.count_graph(stream.graph);
   auto* const memory = static_cast<std::byte*>(scratch.get());
-  if (status.ok())
-    status = queue_batch({api_, client_.handle, rank_, size_, gpu_, stream, memory, has_met_, await_launch}, batch);
+  if (status.ok()) {
+    status = turn.launch([&](ncclComm_t comm) {
+      const auto await = [&](ncclResult_t result) { return await_launch(comm, result); };
+      return queue_batch({api_, comm, rank_, size_, gpu_, stream, memory, has_met_, await}, batch);
+    });
+  }
   if (!status.ok()) return turn.give_up(status);
   absl::StatusOr<std::shared_ptr<cuda::Event>> event = turn.submit(stream);
   if (!event.ok()) return turn.give_up(event.status());

@@ -37,6 +37,8 @@ class NcclCommunicator final : public Communicator {
   void free_unused_handles() { queue_->free_unused_handles(); }
 
  private:
+  absl::Status await_launch(ncclComm_t comm, ncclResult_t result);
+
   cuda::Gpu& gpu_;
   const NcclApi& api_;
   const int rank_, size_;

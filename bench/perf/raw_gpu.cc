@@ -44,7 +44,7 @@ class TableGpu final : public RawGpu {
     MESHCOMM_ASSIGN_OR_RETURN(const std::vector<std::string> ids, group.all_gather_bytes({id.internal, sizeof(id)}));
     ids[0].copy(id.internal, sizeof(id));
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
+    config.blocking = 1;
     const ncclResult_t result = nccl_->comm_init_rank_config(&comm_, group.size(), id, group.rank().value(), &config);
     return settle(result == ncclSuccess ? ncclInProgress : result);
   }

@@ -82,10 +82,11 @@ TEST_CASE("the real NCCL loads and has every function that we call", "[hardware]
   }));
 }
 
-TEST_CASE("every operation is right on the oldest NCCL, in blocking mode, and with strict checks", "[hardware]") {
-  const Job job = GENERATE(gpu_job(3, {.compute_capability = 80, .nccl_version = 22203}),
-                           gpu_job(3, {.seed = 2}, {"NCCL_COMM_BLOCKING=1"}),
-                           gpu_job(3, {.seed = 3, .one_kernel_at_a_time = true}, {"MESHCOMM_CHECK=Strict"}));
+TEST_CASE("every operation is right on the oldest NCCL, in either mode alone, and with strict checks", "[hardware]") {
+  const Job job =
+      GENERATE(gpu_job(3, {.compute_capability = 80, .nccl_version = 22203}),
+               gpu_job(3, {.seed = 2}, {"NCCL_COMM_BLOCKING=1"}), gpu_job(3, {.seed = 4}, {"NCCL_COMM_BLOCKING=0"}),
+               gpu_job(3, {.seed = 3, .one_kernel_at_a_time = true}, {"MESHCOMM_CHECK=Strict"}));
   on_ranks(job, [](const World& world) {
     uint64_t seed = 0;
     for (const OpKind kind : kDataOps) {
@@ -161,10 +162,11 @@ TEST_CASE("a world that cannot be made says why on every rank") {
 TEST_CASE("making a communicator ends at its deadline, at a death, or at an abort") {
   enum class End { deadline, death, abort };
   const End end = GENERATE(End::deadline, End::death, End::abort);
+  const std::string step = GENERATE("ncclCommInitRankConfig", "ncclCommSplit");
   Job job = gpu_job(2);
   if (end == End::deadline) job.options.timeout = absl::Seconds(3);
   const std::vector<Outcome> outcomes = run_ranks(job, [&](const World& world) {
-    if (is_rank(world, 1)) simulator::hang_call("ncclCommInitRankConfig");
+    if (is_rank(world, 1)) simulator::hang_call(step);
     const std::jthread ender([&] {
       absl::SleepFor(absl::Milliseconds(500));
       if (is_rank(world, 1)) raise(end == End::death ? SIGKILL : SIGSTOP);
@@ -217,8 +219,8 @@ TEST_CASE("dropped groups give their communicators back, and close gives back th
     }
     eventually([&] {
       EXPECT_OK(world.new_group(global_ranks({0, 1})));
-      const std::vector<std::string> counts =
-          VALUE(world.group().all_gather_bytes(simulator::census().communicators <= 4 ? "few" : "many"));
+      const int64_t groups = simulator::census().communicators / 2;
+      const std::vector<std::string> counts = VALUE(world.group().all_gather_bytes(groups <= 4 ? "few" : "many"));
       return counts == std::vector<std::string>{"few", "few"};
     });
     EXPECT_OK(world.close());
@@ -234,8 +236,7 @@ TEST_CASE("a framework can use a group's ncclComm_t", "[hardware]") {
     const internal::nccl::NcclApi& api = *VALUE(internal::nccl::load_nccl_api());
     ncclComm_t comm = VALUE(nccl_communicator(reversed));
     Stream stream = new_stream(world);
-    ncclResult_t result = api.broadcast(tensor.data(), tensor.data(), 3, ncclInt64, 0, comm, stream);
-    while (result == ncclInProgress) EXPECT_EQ(api.comm_get_async_error(comm, &result), ncclSuccess);
+    EXPECT_EQ(api.broadcast(tensor.data(), tensor.data(), 3, ncclInt64, 0, comm, stream), ncclSuccess);
     EXPECT_EQ(values_on(stream, tensor), Ints(3, 1));
     EXPECT_ERROR(nccl_communicator(VALUE(world.new_group({world.rank()}))), kFailedPrecondition, "one member");
     EXPECT_OK(world.group().barrier());

@@ -162,6 +162,22 @@ TEST_CASE("a death ends a first use, and a replay", "[hardware]") {
   require_survivors_ok(run_ranks(gpu_job(2, {.remote_errors = remote_errors}), body), 1);
 }
 
+TEST_CASE("the deadline ends a first use that the peer never makes, in either mode", "[hardware]") {
+  const bool is_collective = GENERATE(false, true);
+  const Job job = GENERATE(gpu_job(2), gpu_job(2, {}, {"NCCL_COMM_BLOCKING=0"}));
+  on_ranks(job, [&](const World& world) {
+    const ProcessGroup group = VALUE(world.new_group(global_ranks({0, 1})));
+    const Tensor tensor = filled(world, 4, 1);
+    if (is_rank(world, 0)) {
+      const Op op = is_collective ? Op(op::AllReduce{tensor, tensor}) : Op(op::Recv{tensor, GlobalRank(1)});
+      EXPECT_ERROR(group.run(op, {.timeout = absl::Milliseconds(500)}), kDeadlineExceeded,
+                   "waited 500ms for\n  global rank 1 on ");
+    }
+    EXPECT_ERROR(await_failure(group), kDeadlineExceeded, "global rank 1 on ");
+    EXPECT_EQ(values_of(warmed(world, world.group())), Ints(4, 2));
+  });
+}
+
 TEST_CASE("a rank that leaves without making the call is named", "[hardware]") {
   on_ranks(gpu_job(2), [](const World& world) {
     const Tensor tensor = warmed(world, world.group());

@@ -60,17 +60,20 @@ void check_no_live_graph(const Communicator& communicator, const char* function)
   if (has_live_graph(communicator)) violation(function, " would hang: a graph that captured the communicator is alive");
 }
 
-// All the kernels quit first. Freeing memory then waits for the whole device, where others may still be stuck.
-void abort_together(const Communicators& aborts) {
-  for (const auto& communicator : aborts) {
-    communicator->is_aborted = true;
-    if (communicator->exchange) communicator->exchange->announce_end(true);
-    if (const auto pending = std::exchange(communicator->pending, nullptr); pending && pending->attempt) {
-      pending->result = fail(ncclInternalError, "the call was aborted");
-      pending->attempt = nullptr;
-    }
+// What an abort does at once, even inside a group.
+void stop(Communicator& communicator) {
+  *communicator.abort_flag = true;
+  if (communicator.exchange) communicator.exchange->announce_end(true);
+  if (const auto pending = std::exchange(communicator.pending, nullptr); pending && pending->attempt) {
+    pending->result = fail(ncclInternalError, "the call was aborted");
+    pending->attempt = nullptr;
   }
   machine().doorbell.ring();
+}
+
+// Freeing memory waits for the whole device, where other communicators' kernels may still be stuck.
+void abort_together(const Communicators& aborts) {
+  for (const auto& communicator : aborts) communicator->is_aborted = true;
   for (const auto& communicator : aborts) {
     wait_until([&] { return !has_live_graph(*communicator); });
     wait_for(everything_queued_on(communicator->device));
@@ -162,6 +165,7 @@ ncclResult_t read_config(const ncclConfig_t* config, Communicator& communicator)
       return fail(ncclInvalidArgument, "blocking is neither 0 nor 1");
     }
     communicator.is_blocking = config->blocking != 0;
+    communicator.shares_with_child = config->splitShare == 1;
   }
   if (variable_is("NCCL_COMM_BLOCKING", "0")) communicator.is_blocking = false;
   if (variable_is("NCCL_COMM_BLOCKING", "1")) communicator.is_blocking = true;
@@ -196,6 +200,33 @@ ncclResult_t initialize(ncclComm_t* handle, int size, const ncclUniqueId& id, in
       *handle = nullptr;
     }
     return result;
+  }});
+  return ncclSuccess;
+}
+
+// The child is handed out only when it is whole, by whoever polls then.
+ncclResult_t split(Communicator* parent, int color, int key, ncclComm_t* handle, const ncclConfig_t* config) {
+  if (const ncclResult_t error = check_ready(parent)) return error;
+  if (color != 0 || key != parent->rank || config == nullptr || std::exchange(parent->was_split, true)) {
+    violation("it plays only one split of a communicator, with a config, into the same ranks");
+  }
+  const auto self = std::make_shared<Communicator>(
+      Communicator{.rank = parent->rank, .size = parent->size, .device = parent->device});
+  if (const ncclResult_t error = read_config(config, *self)) return error;
+  if (parent->shares_with_child) self->abort_flag = parent->abort_flag;
+  *handle = nullptr;
+  add_to_group(*parent);
+  thread_group().life_cycle.push_back({[parent, self, handle] {
+    if (!self->exchange) {
+      const std::optional<ncclUniqueId> id = parent->exchange->child_id();
+      if (!id) return ncclInProgress;
+      self->exchange = Exchange::join(*id, self->rank, self->size, machine().gpus[self->device]);
+      if (!self->exchange) return fail(ncclSystemError, "connection refused: rank 0 is gone");
+    }
+    if (!self->exchange->poll_members()) return ncclInProgress;
+    if (!parent->shares_with_child && !charge_communicator(*self, kCommunicatorMib)) return ncclUnhandledCudaError;
+    *handle = self->handle = communicators().add(self);
+    return ncclSuccess;
   }});
   return ncclSuccess;
 }
@@ -330,6 +361,12 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
                    [&](Communicator*) { return initialize(comm, nranks, commId, rank, config); });
 }
 
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm, ncclConfig_t* config) {
+  const ncclResult_t result = nccl_call(
+      "ncclCommSplit", comm, [&](Communicator* parent) { return split(parent, color, key, newcomm, config); });
+  return result == ncclInProgress ? ncclSuccess : result;  // As the real one does.
+}
+
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   constexpr char kName[] = "ncclCommGetAsyncError";
   const Claim claim(comm, kName);
@@ -357,6 +394,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     if (std::ranges::count(aborts, communicators().at(comm)) > 0) violation("a communicator was aborted twice");
     add_to_group(*self);
     aborts.push_back(communicators().at(comm));
+    stop(*self);
     return ncclSuccess;
   });
 }

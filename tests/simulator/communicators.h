@@ -24,7 +24,9 @@ struct Communicator {
   std::shared_ptr<PendingCall> pending;
   ncclResult_t sticky_error = ncclSuccess;  // Of a call on a non-blocking communicator.
   ncclResult_t async_error = ncclSuccess;   // Of the transport.
-  bool is_finalized = false, is_aborted = false;
+  bool is_finalized = false, is_aborted = false, shares_with_child = false, was_split = false;
+  // Makes kernels and waiting calls quit. A child may have its parent's.
+  std::shared_ptr<bool> abort_flag = std::make_shared<bool>();
   int64_t memory_bytes = 0;
   uint64_t collectives_issued = 0;
   std::optional<std::thread::id> in_group_of;
@@ -44,7 +46,7 @@ struct Group {
   ncclResult_t error = ncclSuccess;
   Communicators members = {};  // Of all the calls below.
   std::vector<GroupedCall> traffic = {};
-  std::vector<PendingCall> life_cycle = {};  // Initialisations and finalisations.
+  std::vector<PendingCall> life_cycle = {};  // Initialisations, splits and finalisations.
   Communicators aborts = {};
 };
 Group& thread_group();

@@ -72,6 +72,8 @@ struct Exchange::Header {
   std::atomic<int> size, checked_in;
   std::atomic<uint64_t> arrivals, finished;
   std::atomic<uint64_t> mismatched;  // The last collective on which ranks disagreed.
+  std::atomic<bool> has_child_id;
+  ncclUniqueId child_id;
   Member members[kMaxRanks];
   Issued issued[kMaxRanks][Issued::kKept];
   Pair pairs[kMaxRanks][kMaxRanks];
@@ -139,6 +141,15 @@ std::optional<std::string> Exchange::poll_members() {
     }
   }
   return "";
+}
+
+std::optional<ncclUniqueId> Exchange::child_id() {
+  if (rank_ == 0 && !header_->has_child_id) {
+    header_->child_id = create_id();
+    header_->has_child_id = true;
+    ring_all();
+  }
+  return header_->has_child_id ? std::optional(header_->child_id) : std::nullopt;
 }
 
 bool Exchange::request_connection(const Signature& call) {

@@ -45,6 +45,9 @@ class Exchange {
   // Nothing until all ranks have checked in; then why they cannot form a communicator, or "".
   std::optional<std::string> poll_members();
 
+  // The id for a split, once rank 0 has asked for it.
+  std::optional<ncclUniqueId> child_id();
+
   // Tells the peers that this rank has come to a call. True if that asks for a new connection.
   bool request_connection(const Signature& call);
   bool is_connected(const Signature& call) const;

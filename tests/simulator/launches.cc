@@ -43,7 +43,7 @@ class KernelRun {
       std::vector<Queue>& queues = call.is_point_to_point() ? pairs_ : collectives_;
       if (places.emplace(key, queues.size()).second) queues.emplace_back();
       queues[places[key]].push_back(
-          {entry.communicator, transfer, on->is_aborted ? Step() : on->exchange->start(transfer)});
+          {entry.communicator, transfer, *on->abort_flag ? Step() : on->exchange->start(transfer)});
     }
     std::shuffle(pairs_.begin(), pairs_.end(), machine().random);
   }
@@ -61,7 +61,7 @@ class KernelRun {
 
   static bool run(Task& task) {
     const Communicator& on = *task.communicator;
-    if (!on.is_aborted) return !machine().nccl_stalled && !on.is_stuck() && task.step();
+    if (!*on.abort_flag) return !machine().nccl_stalled && !on.is_stuck() && task.step();
     std::fill_n(task.transfer.out, task.transfer.signature.out_bytes(on.rank, on.size), std::byte{kPoison});
     return true;
   }
@@ -81,7 +81,7 @@ class KernelRun {
 void compare_launch_order(const std::vector<GroupedCall>& calls) {
   std::set<Communicator*> involved;
   for (const GroupedCall& entry : calls) {
-    if (entry.call.signature.is_point_to_point() || entry.communicator->is_aborted) continue;
+    if (entry.call.signature.is_point_to_point() || *entry.communicator->abort_flag) continue;
     ++entry.communicator->collectives_issued;
     involved.insert(entry.communicator.get());
   }
@@ -89,7 +89,7 @@ void compare_launch_order(const std::vector<GroupedCall>& calls) {
     std::vector<Progress> others;
     for (const auto& [handle, other] : communicators().all()) {
       if (other.get() == on || other->device != on->device || other->size == 1 || !other->exchange) continue;
-      if (!other->is_aborted) others.push_back({other->exchange->nonce(), other->collectives_issued});
+      if (!*other->abort_flag) others.push_back({other->exchange->nonce(), other->collectives_issued});
     }
     on->exchange->compare_order(on->collectives_issued, others);
   }
@@ -198,6 +198,7 @@ class UnfinishedLaunch {
     for (const auto& [device, launch] : launches_) {
       for (const GroupedCall& entry : launch.calls) {
         if (entry.communicator->exchange->is_connected(entry.call.signature)) continue;
+        if (*entry.communicator->abort_flag) return fail(ncclInternalError, "the call was aborted");
         const ncclResult_t error = poll_transport(*entry.communicator);
         return error == ncclSuccess ? ncclInProgress : error;
       }

@@ -152,6 +152,34 @@ TEST_CASE("Two threads may not share a communicator or launch to one device") {
              meanwhile([](ncclComm_t, ncclComm_t other) { sum(zeros(1), other, new_stream()); }));
 }
 
+TEST_CASE("Aborting a parent lets go a thread that is inside its child, if they share resources") {
+  const bool shares = GENERATE(false, true);
+  passes(2, [=](Process& self) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    config.splitShare = shares;
+    ncclComm_t parent = nullptr;
+    ncclComm_t child = nullptr;
+    const ncclResult_t result = ncclCommInitRankConfig(&parent, 2, self.shared_id(), self.rank, &config);
+    SUCCEEDS(settle(parent, result));
+    config.blocking = 1;
+    SUCCEEDS(ncclCommSplit(parent, 0, self.rank, &child, &config));
+    SUCCEEDS(settle(parent, ncclInProgress));
+    int* const data = zeros(1);
+    if (self.rank == 1) {
+      self.barrier();
+      if (!shares) SUCCEEDS(sum(data, child));
+      return SUCCEEDS(gpu.device_synchronize());
+    }
+    const auto first_use = [&] { EXPECT_EQ(sum(data, child), shares ? ncclInternalError : ncclSuccess); };
+    EXPECT(blocks_until(first_use, [&] {
+      SUCCEEDS(ncclCommAbort(parent));
+      self.barrier();
+    }));
+    SUCCEEDS(gpu.device_synchronize());
+  });
+}
+
 TEST_CASE("A dead peer leaves the stream stuck until an abort, which leaves garbage") {
   const bool remote_errors = GENERATE(false, true);
   const auto outlive_rank_0 = [=](Process& self) {
