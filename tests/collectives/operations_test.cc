@@ -17,7 +17,8 @@ TEST_CASE("random operations on a shuffled group match the model") {
     std::vector<GlobalRank> members(everyone.members().begin(), everyone.members().end());
     std::shuffle(members.begin(), members.end(), random);
     const ProcessGroup group = VALUE(world.new_group(members));
-    for (int trial = 0; trial < 250; ++trial) check_trial(world, group, random_trial(random));
+    const int trials = uses_real_gpus() ? 60 : 250;  // Ranks that share a GPU take turns of some milliseconds.
+    for (int trial = 0; trial < trials; ++trial) check_trial(world, group, random_trial(random));
   });
 }
 
