@@ -61,19 +61,17 @@ void LaunchQueue::leave(Client& client) {
   abort_if_needed();
   std::erase(clients_, &client);
   std::erase_if(in_flight_, [&](const Launch& launch) { return launch.client == &client; });
-  for (ncclComm_t* const handle : {&client.child, &client.parent}) {
-    if (*handle != nullptr) unused_handles_.push_back(std::exchange(*handle, nullptr));
-  }
+  if (client.parent == nullptr) return;
+  unused_children_.push_back(std::exchange(client.child, nullptr));
+  unused_parents_.push_back(std::exchange(client.parent, nullptr));
 }
 
 void LaunchQueue::free_unused_handles() {
   const cuda::DeviceScope scope(gpu_);
   std::unique_lock lock(mutex_);
   note_finished_launches();
-  if (unused_handles_.empty() || std::any_of(clients_.begin(), clients_.end(), is_at_work)) return;
-  api_.group_start();
+  if (unused_parents_.empty() || std::any_of(clients_.begin(), clients_.end(), is_at_work)) return;
   abort_unused_handles();
-  api_.group_end();
   lock.unlock();
   gpu_.trim();  // The scratch memory of a group's stream has no further taker.
 }
@@ -260,8 +258,8 @@ void LaunchQueue::abort_if_needed() {
   if (std::none_of(doomed.begin(), doomed.end(), [](const Client* client) { return *client->graphs > 0; })) {
     api_.group_start();
     stop_and_abort(doomed);
-    abort_unused_handles();
     api_.group_end();
+    abort_unused_handles();
     return;
   }
   // NCCL stops the kernels at once, but the group ends only when the user has destroyed the graphs.
@@ -283,8 +281,13 @@ void LaunchQueue::stop_and_abort(const std::vector<Client*>& clients) {
   for (Client* const client : clients) api_.comm_abort(std::exchange(client->child, nullptr));
 }
 
+// Parents go last, since they own what the two share.
 void LaunchQueue::abort_unused_handles() {
-  for (ncclComm_t handle : std::exchange(unused_handles_, {})) api_.comm_abort(handle);
+  for (std::vector<ncclComm_t>* const handles : {&unused_children_, &unused_parents_}) {
+    api_.group_start();
+    for (ncclComm_t handle : std::exchange(*handles, {})) api_.comm_abort(handle);
+    api_.group_end();
+  }
 }
 
 }  // namespace meshcomm::internal::nccl

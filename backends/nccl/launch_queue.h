@@ -122,7 +122,7 @@ class LaunchQueue {
   std::optional<std::chrono::steady_clock::time_point> oldest_since_;
   Launcher launcher_;  // Who is in Turn::launch, if anyone.
   cuda::StreamOrder order_;
-  std::vector<ncclComm_t> unused_handles_;
+  std::vector<ncclComm_t> unused_children_, unused_parents_;
   bool stopping_ = false;
 
   std::atomic<bool> is_in_nccl_ = false;  // The launcher is. An abort waits for that to end, and holds the mutex.

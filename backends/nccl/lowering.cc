@@ -73,6 +73,7 @@ class Lowering : LaunchSite {
         if (!is_even || api.all_to_all == nullptr) {
           return exchange(op.in, pieces(op, op.in_counts), op.out, pieces(op, op.out_counts));
         }
+        has_met.assign(size, true);
         return await_launch(api.all_to_all(op.in, op.out, bytes, ncclUint8, comm, stream.stream));
     }
   }
@@ -149,6 +150,7 @@ class Lowering : LaunchSite {
     return in_group(2 * static_cast<size_t>(size), [&](size_t index) {
       const int peer = static_cast<int>(index / 2);
       if (peer == rank) return ncclSuccess;
+      if (sent[peer].bytes > 0 && received[peer].bytes > 0) has_met[peer] = true;
       return index % 2 == 0 ? send(in, sent[peer], peer) : recv(out, received[peer], peer);
     });
   }

@@ -24,7 +24,7 @@ struct LaunchSite {
   cuda::Gpu& gpu;  // The current device.
   cuda::StreamState stream;
   std::byte* scratch;          // Of scratch_bytes(), valid in the order of the stream.
-  std::vector<bool>& has_met;  // For each member, whether a send or recv has connected it.
+  std::vector<bool>& has_met;  // For each member, whether both directions are connected.
   // Takes the result of a call, or of a group of them, and returns once its kernel is on the stream.
   absl::FunctionRef<absl::Status(ncclResult_t)> await_launch;
 };

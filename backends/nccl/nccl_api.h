@@ -36,6 +36,7 @@ struct NcclApi {
   decltype(&ncclGetUniqueId) get_unique_id = nullptr;
   decltype(&ncclCommInitRankConfig) comm_init_rank_config = nullptr;
   decltype(&ncclCommSplit) comm_split = nullptr;
+  decltype(&ncclCommCount) comm_count = nullptr;
   decltype(&ncclCommGetAsyncError) comm_get_async_error = nullptr;
   decltype(&ncclCommFinalize) comm_finalize = nullptr;  // This and the next are for tests and benchmarks.
   decltype(&ncclCommDestroy) comm_destroy = nullptr;

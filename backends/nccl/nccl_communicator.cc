@@ -4,6 +4,7 @@
 #include "absl/strings/str_cat.h"
 #include "meshcomm/backends/nccl/lowering.h"
 #include "meshcomm/core/cuda/backoff.h"
+#include "meshcomm/core/settings.h"
 
 namespace meshcomm::internal::nccl {
 namespace {
@@ -53,14 +54,18 @@ absl::Status NcclCommunicator::connect(absl::Duration timeout) {
   config.splitShare = 1;
   absl::Status status = turn.await_set_up(api_.comm_init_rank_config(&client_.parent, size_, id, rank_, &config));
   config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 1;
+  config.blocking = read_variable("NCCL_COMM_SPLIT_SHARE_RESOURCES") != "0";  // Which overrides splitShare.
   if (status.ok()) status = turn.await_set_up(api_.comm_split(client_.parent, 0, rank_, &client_.child, &config));
+  // Before 2.26.2, a communicator points at this thread's current job until its next call, and an abort would wipe
+  // that.
+  int members = 0;
+  if (status.ok()) status = turn.await_set_up(api_.comm_count(client_.parent, &members));
   if (!status.ok()) return turn.give_up(with_advice(status));
   handle_ = client_.child;
   return status;
 }
 
-// Only with NCCL_COMM_BLOCKING=0 is a launch ever in progress.
+// A launch is in progress only if NCCL's variables have made the child non-blocking.
 absl::Status NcclCommunicator::await_launch(ncclComm_t comm, ncclResult_t result) {
   for (cuda::Backoff backoff; result == ncclInProgress;) {
     backoff.pause();
@@ -68,7 +73,8 @@ absl::Status NcclCommunicator::await_launch(ncclComm_t comm, ncclResult_t result
     const ncclResult_t asked = api_.comm_get_async_error(comm, &result);
     if (asked != ncclSuccess) result = asked;
   }
-  return result == ncclSuccess ? absl::OkStatus() : nccl_error(api_, result, "queue the call");
+  // After an abort NCCL still takes calls, and spins for ever once its proxy's queue is full of them.
+  return result == ncclSuccess ? client_.supervisor.status() : nccl_error(api_, result, "queue the call");
 }
 
 absl::Status NcclCommunicator::run(absl::Span<const FlatOp> batch, const CallContext& call) {

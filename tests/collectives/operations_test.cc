@@ -206,6 +206,24 @@ TEST_CASE("a pair's first exchange may be one batch on one side and two calls on
   });
 }
 
+TEST_CASE("after an all_to_all, a batch may wait for a message that its own send sets off") {
+  const op::Rows rows = GENERATE(op::Rows(), op::Rows{1, 1, 1});
+  on_ranks(3, [&](const World& world) {
+    const int rank = world.rank().value();
+    const Tensor message = tensor_of(world, Ints(3, rank), {3});
+    const Tensor received = tensor_of(world, Ints(3), {3});
+    EXPECT_OK(world.group().run(op::AllToAll{message, received, rows, rows}));
+    const op::Recv recv{received, GlobalRank((rank + 2) % 3)};
+    if (rank == 0) {
+      EXPECT_OK(VALUE(world.group().start({op::Send{message, GlobalRank(1)}, recv})).wait());
+    } else {
+      EXPECT_OK(world.group().run(recv));
+      EXPECT_OK(world.group().send(received, GlobalRank((rank + 1) % 3)));
+    }
+    EXPECT_EQ(values_of(received), Ints(3, 0));
+  });
+}
+
 TEST_CASE("blocking sends arrive first in, first out") {
   on_ranks(2, [](const World& world) {
     for (int64_t message = 0; message < 40; ++message) {

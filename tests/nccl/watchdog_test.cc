@@ -164,7 +164,8 @@ TEST_CASE("a death ends a first use, and a replay", "[hardware]") {
 
 TEST_CASE("the deadline ends a first use that the peer never makes, in either mode", "[hardware]") {
   const bool is_collective = GENERATE(false, true);
-  const Job job = GENERATE(gpu_job(2), gpu_job(2, {}, {"NCCL_COMM_BLOCKING=0"}));
+  const Job job = GENERATE(gpu_job(2, {.nccl_version = 22203}), gpu_job(2, {}, {"NCCL_COMM_BLOCKING=0"}),
+                           gpu_job(2, {}, {"NCCL_COMM_SPLIT_SHARE_RESOURCES=0"}));
   on_ranks(job, [&](const World& world) {
     const ProcessGroup group = VALUE(world.new_group(global_ranks({0, 1})));
     const Tensor tensor = filled(world, 4, 1);
@@ -175,6 +176,26 @@ TEST_CASE("the deadline ends a first use that the peer never makes, in either mo
     }
     EXPECT_ERROR(await_failure(group), kDeadlineExceeded, "global rank 1 on ");
     EXPECT_EQ(values_of(warmed(world, world.group())), Ints(4, 2));
+  });
+}
+
+TEST_CASE("a batch makes no further call once its group has been aborted") {
+  on_ranks(gpu_job(2), [](const World& world) {
+    const Tensor tensor = warmed(world, world.group());
+    world.group().barrier().IgnoreError();
+    if (is_rank(world, 1)) return EXPECT_ERROR(await_failure(world.group()), kCancelled, "enough");
+    const Tensor other = filled(world, 4, 1);
+    const int64_t before = simulator::call_count("ncclAllReduce");
+    simulator::hang_call("ncclAllReduce");
+    const std::jthread ender([&] {
+      eventually([&] { return simulator::call_count("ncclAllReduce") > before; });
+      world.abort(absl::CancelledError("enough"));
+      eventually([] { return simulator::call_count("ncclCommAbort") > 0; });
+      simulator::hang_call("ncclAllReduce", false);
+    });
+    EXPECT_ERROR(world.group().start({op::AllReduce{tensor, tensor}, op::AllReduce{other, other}}), kCancelled,
+                 "enough");
+    EXPECT_EQ(simulator::call_count("ncclAllReduce"), before + 1);
   });
 }
 

@@ -153,6 +153,12 @@ std::optional<ncclUniqueId> Exchange::child_id() {
 }
 
 bool Exchange::request_connection(const Signature& call) {
+  if (call.verb == Verb::all_to_all) {  // It is made of sends and recvs, and uses their connections.
+    for (int peer = 0; peer < size_; ++peer) {
+      compare_first_use(peer, {.sends = true, .receives = true});
+      header_->pairs[rank_][peer].wants_send = header_->pairs[peer][rank_].wants_recv = true;
+    }
+  }
   if (!call.is_point_to_point()) {
     if (header_->members[rank_].wants_collectives.exchange(true)) return false;
     if (is_connected(call)) ring_all();
