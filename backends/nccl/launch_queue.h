@@ -96,8 +96,8 @@ class LaunchQueue {
   struct Launcher {
     Client* client = nullptr;
     absl::Duration timeout;
-    std::optional<std::chrono::steady_clock::time_point> seen_at =
-        {};  // By the watchdog, which spares a call the clock.
+    // When the watchdog first saw it, which spares a call the clock.
+    std::optional<std::chrono::steady_clock::time_point> seen_at = {};
   };
 
   void watch();

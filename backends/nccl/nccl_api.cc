@@ -39,7 +39,6 @@ absl::StatusOr<const NcclApi*> load() {
   find(api.get_unique_id, "ncclGetUniqueId");
   find(api.comm_init_rank_config, "ncclCommInitRankConfig");
   find(api.comm_split, "ncclCommSplit");
-  find(api.comm_count, "ncclCommCount");
   find(api.comm_get_async_error, "ncclCommGetAsyncError");
   find(api.comm_finalize, "ncclCommFinalize");
   find(api.comm_destroy, "ncclCommDestroy");

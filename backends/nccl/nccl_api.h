@@ -25,8 +25,8 @@
 
 namespace meshcomm::internal::nccl {
 
-// The first in which several communicators can be aborted as one group.
-inline constexpr int kOldestVersion = NCCL_VERSION(2, 22, 3);
+// In older ones, aborting a parent wipes the job of the thread that is inside its child.
+inline constexpr int kOldestVersion = NCCL_VERSION(2, 26, 2);
 
 struct NcclApi {
   int version = 0;  // From ncclGetVersion.
@@ -36,7 +36,6 @@ struct NcclApi {
   decltype(&ncclGetUniqueId) get_unique_id = nullptr;
   decltype(&ncclCommInitRankConfig) comm_init_rank_config = nullptr;
   decltype(&ncclCommSplit) comm_split = nullptr;
-  decltype(&ncclCommCount) comm_count = nullptr;
   decltype(&ncclCommGetAsyncError) comm_get_async_error = nullptr;
   decltype(&ncclCommFinalize) comm_finalize = nullptr;  // This and the next are for tests and benchmarks.
   decltype(&ncclCommDestroy) comm_destroy = nullptr;

@@ -56,10 +56,6 @@ absl::Status NcclCommunicator::connect(absl::Duration timeout) {
   config = NCCL_CONFIG_INITIALIZER;
   config.blocking = read_variable("NCCL_COMM_SPLIT_SHARE_RESOURCES") != "0";  // Which overrides splitShare.
   if (status.ok()) status = turn.await_set_up(api_.comm_split(client_.parent, 0, rank_, &client_.child, &config));
-  // Before 2.26.2, a communicator points at this thread's current job until its next call, and an abort would wipe
-  // that.
-  int members = 0;
-  if (status.ok()) status = turn.await_set_up(api_.comm_count(client_.parent, &members));
   if (!status.ok()) return turn.give_up(with_advice(status));
   handle_ = client_.child;
   return status;

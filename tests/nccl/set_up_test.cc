@@ -56,8 +56,8 @@ TEST_CASE("a GPU that cannot be used is an error and never the CPU") {
     simulator::fail_call("cudaGetDeviceCount", cudaErrorInsufficientDriver);
     EXPECT_ERROR(World::from_env(), kFailedPrecondition, "Update the driver", "MESHCOMM_DEVICE=cpu");
   });
-  in_process({.nccl_version = 22105},
-             [] { EXPECT_ERROR(World::from_env(), kFailedPrecondition, "NCCL 2.21.5 is too old", "2.22.3 or later"); });
+  in_process({.nccl_version = 22501},
+             [] { EXPECT_ERROR(World::from_env(), kFailedPrecondition, "NCCL 2.25.1 is too old", "2.26.2 or later"); });
   in_process({}, [] {
     setenv("MESHCOMM_NCCL_LIBRARY", "/no/such/libnccl.so.2", 1);
     EXPECT_ERROR(World::from_env(), kFailedPrecondition, "MESHCOMM_NCCL_LIBRARY", "/no/such/libnccl.so.2");
@@ -84,7 +84,7 @@ TEST_CASE("the real NCCL loads and has every function that we call", "[hardware]
 
 TEST_CASE("every operation is right on the oldest NCCL, in either mode alone, and with strict checks", "[hardware]") {
   const Job job =
-      GENERATE(gpu_job(3, {.compute_capability = 80, .nccl_version = 22203}),
+      GENERATE(gpu_job(3, {.compute_capability = 80, .nccl_version = 22602}),
                gpu_job(3, {.seed = 2}, {"NCCL_COMM_BLOCKING=1"}), gpu_job(3, {.seed = 4}, {"NCCL_COMM_BLOCKING=0"}),
                gpu_job(3, {.seed = 3, .one_kernel_at_a_time = true}, {"MESHCOMM_CHECK=Strict"}));
   on_ranks(job, [](const World& world) {

@@ -164,7 +164,7 @@ TEST_CASE("a death ends a first use, and a replay", "[hardware]") {
 
 TEST_CASE("the deadline ends a first use that the peer never makes, in either mode", "[hardware]") {
   const bool is_collective = GENERATE(false, true);
-  const Job job = GENERATE(gpu_job(2, {.nccl_version = 22203}), gpu_job(2, {}, {"NCCL_COMM_BLOCKING=0"}),
+  const Job job = GENERATE(gpu_job(2), gpu_job(2, {}, {"NCCL_COMM_BLOCKING=0"}),
                            gpu_job(2, {}, {"NCCL_COMM_SPLIT_SHARE_RESOURCES=0"}));
   on_ranks(job, [&](const World& world) {
     const ProcessGroup group = VALUE(world.new_group(global_ranks({0, 1})));

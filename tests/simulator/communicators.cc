@@ -9,7 +9,6 @@ namespace {
 
 constexpr unsigned kConfigMagic = 0xcafebeef;
 constexpr int kCommunicatorMib = 32;
-constexpr int kPollJoinsVersion = 22602;  // From here on, the poll that sees a job end also joins its thread.
 char last_error[512];
 
 // Marks a communicator as used by this thread. It comes before the machine's lock, which would hide the overlap.
@@ -228,7 +227,6 @@ ncclResult_t split(Communicator* parent, int color, int key, ncclComm_t* handle,
     if (!self->exchange->poll_members()) return ncclInProgress;
     if (!parent->shares_with_child && !charge_communicator(*self, kCommunicatorMib)) return ncclUnhandledCudaError;
     *handle = self->handle = communicators().add(self);
-    parent->has_unjoined_split = !parent->is_blocking;
     return ncclSuccess;
   }});
   return ncclSuccess;
@@ -370,15 +368,6 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newc
   return result == ncclInProgress ? ncclSuccess : result;  // As the real one does.
 }
 
-ncclResult_t ncclCommCount(ncclComm_t comm, int* count) {
-  return nccl_call("ncclCommCount", comm, [&](Communicator* self) {
-    if (const ncclResult_t error = check_ready(self)) return error;
-    self->has_unjoined_split = false;
-    *count = self->size;
-    return ncclSuccess;
-  });
-}
-
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError) {
   constexpr char kName[] = "ncclCommGetAsyncError";
   const Claim claim(comm, kName);
@@ -404,9 +393,6 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     if (self == nullptr) return ncclSuccess;
     Communicators& aborts = thread_group().aborts;
     if (std::ranges::count(aborts, communicators().at(comm)) > 0) violation("a communicator was aborted twice");
-    if (self->has_unjoined_split && machine().options.nccl_version < kPollJoinsVersion) {
-      violation("aborting a parent that had no call since its split would wipe the splitting thread's current job");
-    }
     add_to_group(*self);
     aborts.push_back(communicators().at(comm));
     stop(*self);

@@ -25,7 +25,6 @@ struct Communicator {
   ncclResult_t sticky_error = ncclSuccess;  // Of a call on a non-blocking communicator.
   ncclResult_t async_error = ncclSuccess;   // Of the transport.
   bool is_finalized = false, is_aborted = false, shares_with_child = false, was_split = false;
-  bool has_unjoined_split = false;  // It has ended, and ncclCommCount has not been called since.
   // Makes kernels and waiting calls quit. A child may have its parent's.
   std::shared_ptr<bool> abort_flag = std::make_shared<bool>();
   int64_t memory_bytes = 0;
