@@ -101,6 +101,12 @@ void stream_axes(std::byte* to, const std::byte* from, int64_t run_bytes, absl::
 
 }  // namespace
 
+int64_t BoxCopy::bytes() const {
+  int64_t total = run_bytes;
+  for (const Axis& axis : axes) total *= axis.length;
+  return total;
+}
+
 BoxCopy plan_copy(void* to, Dims to_strides, const void* from, Dims from_strides, Dims shape, int64_t element_bytes) {
   BoxCopy copy{static_cast<std::byte*>(to), static_cast<const std::byte*>(from)};
   absl::InlinedVector<Axis, 6> axes;
@@ -128,8 +134,7 @@ BoxCopy plan_copy(const Tensor& to, const Tensor& from) {
 }
 
 void for_each_part(const BoxCopy& copy, int64_t most_bytes, absl::FunctionRef<void(const BoxCopy&)> visit) {
-  int64_t bytes = copy.run_bytes;
-  for (const BoxCopy::Axis& axis : copy.axes) bytes *= axis.length;
+  const int64_t bytes = copy.bytes();
   if (bytes == 0) return;
   if (bytes <= most_bytes) return visit(copy);
 
@@ -157,11 +162,7 @@ void copy_on_cpu(const BoxCopy& copy) {
 
 void copy_all_on_cpu(absl::Span<const BoxCopy> copies) {
   int64_t total = 0;
-  for (const BoxCopy& copy : copies) {
-    int64_t bytes = copy.run_bytes;
-    for (const Axis& axis : copy.axes) bytes *= axis.length;
-    total += bytes;
-  }
+  for (const BoxCopy& copy : copies) total += copy.bytes();
   for (const BoxCopy& copy : copies) {
     if (outgrows_cache(2 * total) && streams_well(copy)) {
       stream_axes(copy.to, copy.from, copy.run_bytes, copy.axes);

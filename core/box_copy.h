@@ -17,6 +17,8 @@ struct BoxCopy {
   const std::byte* from = nullptr;
   int64_t run_bytes = 0;              // 0 when there is nothing to copy.
   absl::InlinedVector<Axis, 6> axes;  // The target's finest first. None for a flat copy.
+
+  int64_t bytes() const;
 };
 
 // Strides count elements. The axes depend only on the shape and strides, so a plan can be given new pointers.

@@ -107,8 +107,7 @@ absl::Status LaunchQueue::Turn::await_set_up(ncclResult_t result) {
     if (backoff.waited() > timeout_) client_.supervisor.report_timeout(timeout_).IgnoreError();
     lock_.lock();
     MESHCOMM_RETURN_IF_ERROR(client_.supervisor.status());
-    const ncclResult_t asked = queue_.api_.comm_get_async_error(client_.parent, &result);
-    if (asked != ncclSuccess) result = asked;
+    result = async_state(queue_.api_, client_.parent);
   }
   return result == ncclSuccess ? absl::OkStatus() : nccl_error(queue_.api_, result, "connect the group");
 }
@@ -233,9 +232,7 @@ std::vector<std::pair<LaunchQueue::Client*, absl::Status>> LaunchQueue::poll_asy
   std::vector<std::pair<Client*, absl::Status>> errors;
   for (Client* const client : clients_) {
     if (!is_at_work(client) || client->is_issuing) continue;
-    ncclResult_t result = ncclSuccess;
-    const ncclResult_t asked = api_.comm_get_async_error(client->child, &result);
-    if (asked != ncclSuccess) result = asked;
+    const ncclResult_t result = async_state(api_, client->child);
     if (result == ncclSuccess || result == ncclInProgress) continue;
     errors.emplace_back(client, nccl_error(api_, result, "finish its work"));
   }

@@ -69,6 +69,12 @@ absl::StatusOr<const NcclApi*> load_nccl_api() {
   return *table;
 }
 
+ncclResult_t async_state(const NcclApi& api, ncclComm_t comm) {
+  ncclResult_t state = ncclSuccess;
+  const ncclResult_t asked = api.comm_get_async_error(comm, &state);
+  return asked == ncclSuccess ? state : asked;
+}
+
 absl::Status nccl_error(const NcclApi& api, ncclResult_t result, const char* action) {
   const char* const last = api.get_last_error(nullptr);
   const absl::string_view account = absl::StripAsciiWhitespace(last == nullptr ? "" : last);

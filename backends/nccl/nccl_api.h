@@ -64,6 +64,9 @@ struct NcclApi {
 // do. It needs no driver.
 absl::StatusOr<const NcclApi*> load_nccl_api();
 
+// How the communicator's last call and its transport stand, or why NCCL cannot say.
+ncclResult_t async_state(const NcclApi& api, ncclComm_t comm);
+
 // "could not `action`: ...", with NCCL's own account of its last error.
 absl::Status nccl_error(const NcclApi& api, ncclResult_t result, const char* action);
 

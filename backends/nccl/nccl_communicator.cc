@@ -66,8 +66,7 @@ absl::Status NcclCommunicator::await_launch(ncclComm_t comm, ncclResult_t result
   for (cuda::Backoff backoff; result == ncclInProgress;) {
     backoff.pause();
     MESHCOMM_RETURN_IF_ERROR(client_.supervisor.status());
-    const ncclResult_t asked = api_.comm_get_async_error(comm, &result);
-    if (asked != ncclSuccess) result = asked;
+    result = async_state(api_, comm);
   }
   // After an abort NCCL still takes calls, and spins for ever once its proxy's queue is full of them.
   return result == ncclSuccess ? client_.supervisor.status() : nccl_error(api_, result, "queue the call");

@@ -64,8 +64,7 @@ class TableGpu final : public RawGpu {
   absl::Status settle(ncclResult_t result) {
     while (result == ncclInProgress) {
       MESHCOMM_RETURN_IF_ERROR(group_.status());
-      const ncclResult_t asked = nccl_->comm_get_async_error(comm_, &result);
-      if (asked != ncclSuccess) result = asked;
+      result = nccl::async_state(*nccl_, comm_);
     }
     return result == ncclSuccess ? absl::OkStatus() : nccl::nccl_error(*nccl_, result, "run the benchmark's own call");
   }

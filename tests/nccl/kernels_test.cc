@@ -155,6 +155,12 @@ TEST_CASE("the copy kernel finds the last chunk of its largest box, however far 
   CHECK(place.to - box.to == (int64_t{1023} << 33) + int64_t{1048575} * 4096);
   CHECK(place.from - box.from == (int64_t{1023} << 34) + int64_t{1048575} * 5000);
   CHECK(place.index == 0);
+
+  const CopyBox wide{.to = &origin, .from = &origin, .run_chunks = 1000, .axis_count = 1};
+  const ChunkPlace within = locate_chunk(wide, axes, 1048575 * 1000 + 999);
+  CHECK(within.to - wide.to == int64_t{1048575} * 4096);
+  CHECK(within.from - wide.from == int64_t{1048575} * 5000);
+  CHECK(within.index == 999);
 }
 
 TEST_CASE("local reductions and fills give the CPU's bits for every dtype", "[hardware]") {
