@@ -44,6 +44,26 @@ TEST_CASE("a stall is followed to the rank that is in no call, and warned of onc
   CHECK(log.find("[warning]") == log.rfind("[warning]"));
 }
 
+TEST_CASE("close waits once for a stalled rank, however many groups have sent to it", "[hardware]") {
+  EVERY_BACKEND(backend);
+  const Gate ready, closed;
+  require_all_ok(run_ranks(job_on(backend, 2, absl::Seconds(uses_real_gpus() ? 10 : 3)), [&](const World& world) {
+    const ProcessGroup groups[] = {warm_group(world, {0, 1}), warm_group(world, {1, 0})};
+    const ProcessGroup settled = warm_group(world, {0, 1});
+    const Tensor tensor = tensor_of(world, {1}, {1});
+    for (const ProcessGroup& group : groups) EXPECT_OK(complete(group, op::Broadcast{tensor, GlobalRank(0)}));
+    ready.meet(world);
+    if (rank_of(world) == 1) return closed.await(1);
+    for (const ProcessGroup& group : groups) EXPECT_OK(group.broadcast(tensor, GlobalRank(0)));
+    const absl::Status status = world.close();
+    closed.arrive();
+    EXPECT_ERROR(status, kDeadlineExceeded, "  " + culprit(1));
+    // A second wait would have given its group a cause of its own.
+    for (const ProcessGroup& group : groups) EXPECT_EQ(group.status(), status);
+    if (backend == Backend::shared_memory) EXPECT_OK(settled.status());
+  }));
+}
+
 TEST_CASE("a cycle of waits across groups is shown as a deadlock", "[hardware]") {
   EVERY_BACKEND(backend);
   on_ranks(job_on(backend, 3), [](const World& world) {
