@@ -57,6 +57,10 @@ class Communicator {
   // The operations are independent. Collectives run in order; sends and recvs run together, after them.
   virtual absl::Status run(absl::Span<const FlatOp> batch, const CallContext& call) = 0;
 
+  // For a batch of sends and then recvs. Does as much of it as takes less time than handing it to another thread, and
+  // returns whether that was all. If not, the next call is run() with the same batch, which also finds any error.
+  virtual bool try_run(absl::Span<const FlatOp>) { return false; }
+
   // Ends every wait, once the monitor has the cause. Any thread may ask.
   virtual void abort() = 0;
 

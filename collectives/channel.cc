@@ -12,6 +12,7 @@
 #include "meshcomm/collectives/trace_writer.h"
 #include "meshcomm/collectives/world_state.h"
 #include "meshcomm/core/errors.h"
+#include "meshcomm/core/work_state.h"
 
 namespace meshcomm::internal {
 namespace {
@@ -128,12 +129,30 @@ absl::Status Channel::run(absl::Span<const Op> ops, const CallOptions& options, 
   return show(execute_on_cpu(batch_, options.timeout.value_or(world_.timeout)));
 }
 
-absl::StatusOr<Work> Channel::start(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source) {
+// Queueing a short message takes longer than moving it, so what is ready is done here.
+[[gnu::flatten, gnu::hot]] absl::StatusOr<Work> Channel::start(absl::Span<const Op> ops, const CallOptions& options,
+                                                               const CallSource& source) {
   const Turn turn(*this);
-  if (!turn.granted()) return refuse_as_busy(any_collective(ops));
-  std::unique_ptr<Started> started = progress_.idle() ? std::move(spare_started_) : nullptr;
-  if (!started) started = std::make_unique<Started>();
-  started->ops.assign(ops.begin(), ops.end());
+  if (!turn.granted()) [[unlikely]]
+    return refuse_as_busy(any_collective(ops));
+  if (!can_run_directly(options) || !messages_.check(ops, roster_)) return start_batch(ops, options, source);
+  const absl::Span<const FlatOp> flat = messages_.issue(ops, options.label, source.origin, chains_, recorder_);
+  const bool is_done = host_communicator_->try_run(flat);
+  for (const FlatOp& op : flat) traffic_.add(op);
+  return is_done ? finished_work() : start_messages(ops, flat, options);
+}
+
+[[gnu::noinline]] Work Channel::start_messages(absl::Span<const Op> ops, absl::Span<const FlatOp> flat,
+                                               const CallOptions& options) {
+  recorder_.join_latest(ops.size());
+  std::unique_ptr<Started> started = keep(ops);
+  started->messages = flat;
+  return queue_on_cpu(std::move(started), options);
+}
+
+[[gnu::noinline]] absl::StatusOr<Work> Channel::start_batch(absl::Span<const Op> ops, const CallOptions& options,
+                                                            const CallSource& source) {
+  std::unique_ptr<Started> started = keep(ops);
   view_all(started->ops, views_);
   MESHCOMM_RETURN_IF_ERROR(admit(views_, options, source, started->batch));
   if (started->batch.device().is_cuda()) {
@@ -141,14 +160,26 @@ absl::StatusOr<Work> Channel::start(absl::Span<const Op> ops, const CallOptions&
     MESHCOMM_RETURN_IF_ERROR(queue_on_gpu(started->batch, options, &work));
     return work;
   }
+  return queue_on_cpu(std::move(started), options);
+}
 
+std::unique_ptr<Channel::Started> Channel::keep(absl::Span<const Op> ops) {
+  std::unique_ptr<Started> started = progress_.idle() ? std::move(spare_started_) : nullptr;
+  if (!started) started = std::make_unique<Started>();
+  started->ops.assign(ops.begin(), ops.end());
+  return started;
+}
+
+Work Channel::queue_on_cpu(std::unique_ptr<Started> started, const CallOptions& options) {
   started->timeout = options.timeout.value_or(world_.timeout);
   return progress_.push([this, started = std::move(started)]() mutable { return execute_started(std::move(started)); });
 }
 
 absl::Status Channel::execute_started(std::unique_ptr<Started> started) {
-  absl::Status result = execute_on_cpu(started->batch, started->timeout);
+  absl::Status result = started->messages.empty() ? execute_on_cpu(started->batch, started->timeout)
+                                                  : execute_messages(started->messages, started->timeout);
   started->ops.clear();
+  started->messages = {};
   spare_started_ = std::move(started);
   if (!result.ok()) owner_.note_failed_call(result);
   return result;
@@ -242,6 +273,14 @@ inline absl::Status Channel::record(const Batch& batch, absl::FunctionRef<absl::
 absl::Status Channel::execute_on_cpu(Batch& batch, absl::Duration timeout) {
   if (health_.failed()) return health_.status();
   return record(batch, [&] { return stage_and_run(batch, timeout); });
+}
+
+absl::Status Channel::execute_messages(absl::Span<const FlatOp> messages, absl::Duration timeout) {
+  if (health_.failed()) return health_.status();
+  executing_.store(true, std::memory_order_relaxed);
+  absl::Status status = host_communicator_->run(messages, {timeout});
+  executing_.store(false, std::memory_order_relaxed);
+  return status;
 }
 
 absl::Status Channel::stage_and_run(Batch& batch, absl::Duration timeout) {

@@ -7,6 +7,7 @@
 #include "meshcomm/collectives/batch.h"
 #include "meshcomm/collectives/cuda_path.h"
 #include "meshcomm/collectives/group_health.h"
+#include "meshcomm/collectives/message_batch.h"
 #include "meshcomm/collectives/progress_thread.h"
 #include "meshcomm/collectives/refusal_ledger.h"
 #include "meshcomm/collectives/traffic_meter.h"
@@ -76,6 +77,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   struct Started {
     std::vector<Op> ops;  // Keeps the tensors alive.
     Batch batch;
+    absl::Span<const FlatOp> messages;  // In its place, those in messages_, which is not used again until they end.
     absl::Duration timeout;
   };
 
@@ -85,6 +87,10 @@ class Channel : public std::enable_shared_from_this<Channel> {
                                    const Origin& origin, const CallOptions& options);
   absl::Status run_one_in_turn(const OpView& op, const CallOptions& options, const CallSource& source);
   absl::Status run_in_turn(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source);
+  absl::StatusOr<Work> start_batch(absl::Span<const Op> ops, const CallOptions& options, const CallSource& source);
+  Work start_messages(absl::Span<const Op> ops, absl::Span<const FlatOp> flat, const CallOptions& options);
+  std::unique_ptr<Started> keep(absl::Span<const Op> ops);
+  Work queue_on_cpu(std::unique_ptr<Started> started, const CallOptions& options);
   // Checks and fingerprints a call, or refuses it.
   absl::Status admit(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source, Batch& batch);
   absl::Status check(absl::Span<const OpView> ops, const CallOptions& options, const CallSource& source,
@@ -93,6 +99,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   absl::Status record(const Batch& batch, absl::FunctionRef<absl::Status()> execute);
   absl::Status execute_on_cpu(Batch& batch, absl::Duration timeout);
   absl::Status execute_started(std::unique_ptr<Started> started);
+  absl::Status execute_messages(absl::Span<const FlatOp> messages, absl::Duration timeout);
   absl::Status stage_and_run(Batch& batch, absl::Duration timeout);
   absl::Status queue_on_gpu(Batch& batch, const CallOptions& options, Work* started);
   absl::Status await_started_work(const CallOptions& options);
@@ -121,6 +128,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   FlatOp direct_flat_;  // Kept, since clearing one for each call takes as long as filling it.
   std::vector<OpView> views_;
   Batch batch_;
+  MessageBatch messages_;
 
   // For the thread that executes: the caller's when the progress thread is idle.
   std::atomic<bool> executing_ = true;

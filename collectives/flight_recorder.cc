@@ -54,6 +54,12 @@ void FlightRecorder::begin(absl::Span<const CallRecord> batch) {
   for (uint64_t index = batch_first_; index < batch_end_; ++index) times_[index & mask_] = {now};
 }
 
+void FlightRecorder::join_latest(size_t operations) {
+  const std::scoped_lock lock(mutex_);
+  batch_end_ = count();
+  batch_first_ = batch_end_ - operations;
+}
+
 void FlightRecorder::end(bool failed) {
   if (!is_timed_) return;
   const int64_t now = nanoseconds_since_1970();

@@ -62,6 +62,8 @@ class FlightRecorder {
   // Notes a batch, for which the ring grows if it must.
   void begin(absl::Span<const CallRecord> batch);
   void end(bool failed);
+  // Makes one batch of the latest operations, which were noted one by one.
+  void join_latest(size_t operations);
   void remember_at_least(size_t operations);
 
   uint64_t count() const { return noted_.load(std::memory_order_acquire); }  // Of all operations so far.

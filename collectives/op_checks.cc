@@ -8,19 +8,6 @@ namespace {
 // Up to here that is quicker than sorting, and allocates nothing.
 constexpr size_t kComparedInPairs = 8;
 
-bool are_independent(absl::Span<const CheckedOp> batch) {
-  for (const CheckedOp& writer : batch) {
-    if (writer.out == nullptr) continue;
-    const auto is_written = [&](const TensorState* tensor) {
-      return tensor != nullptr && overlap(*writer.out, *tensor);
-    };
-    for (const CheckedOp& other : batch) {
-      if (&other != &writer && (is_written(other.in) || is_written(other.out))) return false;
-    }
-  }
-  return true;
-}
-
 }  // namespace
 
 [[gnu::flatten]] absl::Status check_op(const OpView& op, const Roster& roster, CheckedOp& checked) {

@@ -5,6 +5,7 @@
 
 #include "meshcomm/collectives/op_view.h"
 #include "meshcomm/collectives/roster.h"
+#include "meshcomm/core/overlap.h"
 #include "meshcomm/core/tensor_state.h"
 
 namespace meshcomm::internal {
@@ -24,5 +25,19 @@ absl::Status check_op(const OpView& op, const Roster& roster, CheckedOp& checked
 
 // Refuses a batch in which one operation writes memory that another uses.
 absl::Status check_independent(absl::Span<const CheckedOp> batch);
+
+// The same test for a short batch, which it compares in pairs.
+inline bool are_independent(absl::Span<const CheckedOp> batch) {
+  for (const CheckedOp& writer : batch) {
+    if (writer.out == nullptr) continue;
+    const auto is_written = [&](const TensorState* tensor) {
+      return tensor != nullptr && overlap(*writer.out, *tensor);
+    };
+    for (const CheckedOp& other : batch) {
+      if (&other != &writer && (is_written(other.in) || is_written(other.out))) return false;
+    }
+  }
+  return true;
+}
 
 }  // namespace meshcomm::internal

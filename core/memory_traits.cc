@@ -38,7 +38,9 @@ MemoryTraits traits_of_processor() {
             .gains_from_cold_prefetches = is_after_zen4,
             .gains_from_narrow_float16 = is_zen4,
             .gains_from_halved_conversions = is_before_zen4,
-            .gains_from_straight_rows = is_after_zen4};
+            .gains_from_straight_rows = is_after_zen4,
+            .gains_from_short_take_backs = is_after_zen4,
+            .gains_from_parcelled_arenas = true};
   }
 #endif
   return {};

@@ -19,6 +19,16 @@ absl::Status forked_waiter_error() {
   return absl::FailedPreconditionError("a forked child cannot wait for its parent's work.");
 }
 
+Work finished_work() {
+  struct Finished final : WorkState {
+    bool done() override { return true; }
+    absl::Status wait() override { return absl::OkStatus(); }
+    absl::Status wait_on(Stream) override { return wait(); }
+  };
+  static auto* const finished = new Finished;  // Never freed, since a caller's static Work may outlive ours.
+  return Work({std::shared_ptr<void>(), finished});
+}
+
 void HostWork::finish(absl::Status result) {
   const std::scoped_lock lock(mutex_);
   result_ = std::move(result);

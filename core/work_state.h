@@ -20,6 +20,9 @@ class WorkState {
 
 absl::Status forked_waiter_error();
 
+// For what succeeded before its Work was needed. It allocates nothing.
+Work finished_work();
+
 // Work that a host thread does, under a deadline of its own, and then finishes.
 class HostWork final : public WorkState {
  public:

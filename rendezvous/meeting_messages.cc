@@ -12,7 +12,8 @@
 namespace meshcomm::internal {
 namespace {
 
-constexpr uint64_t kProtocolVersion = 2;
+// Of all that ranks share, the layout and steps of shared memory included.
+constexpr uint64_t kProtocolVersion = 3;
 constexpr absl::Duration kLongestWait = absl::Hours(24 * 365 * 100);
 
 void encode_member(const Member& member, Encoder& fields) {

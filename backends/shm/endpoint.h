@@ -2,6 +2,7 @@
 
 #include <hwy/cache_control.h>
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -56,25 +57,27 @@ class Endpoint {
   // Waits within a collective for something that `peer` will do.
   template <class Ready>
   absl::Status await(int peer, Ready ready) {
-    return spin_until(ready) ? absl::OkStatus() : await_in_collective(peer, ready);
+    return spin_until(ready, spins_) ? absl::OkStatus() : await_in_collective(peer, ready);
   }
 
   // Waits for something that any of the peers which `list_awaited` appends may do.
   using ListAwaited = absl::FunctionRef<void(std::vector<GroupRank>&)>;
   template <class Ready>
   absl::Status await_any(ListAwaited list_awaited, Ready ready) {
-    return spin_until(ready) ? absl::OkStatus() : yield_then_sleep(kAnyone, list_awaited, ready);
+    return spin_until(ready, spins_) ? absl::OkStatus() : yield_then_sleep(kAnyone, list_awaited, ready);
   }
 
   // The first stage of a wait alone, which may end before `ready` holds.
   template <class Ready>
-  bool spin_until(const Ready& ready) const {
+  static bool spin_until(const Ready& ready, int most_spins) {
     for (int spins = 0; !ready(); ++spins) {
-      if (spins == spins_) return false;
+      if (spins == most_spins) return false;
       spins < kEagerPolls ? finish_poll() : hwy::Pause();
     }
     return true;
   }
+  int spins() const { return spins_; }
+  int eager_spins() const { return std::min(spins_, kEagerPolls); }  // About a microsecond.
 
   // Polls that overlap are thrown away at a cost when the line changes. A pause keeps them apart too, and spares the
   // core's other thread, but it lasts a third of a small call.

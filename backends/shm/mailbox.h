@@ -26,16 +26,20 @@ class Mailbox {
   Lane& in() const { return in_; }
   uint64_t sent() const { return sent_; }
   uint64_t received() const { return received_; }
+  ShortCallDistance& distance() { return distance_; }
 
   // The peer's line is read only if its envelopes have not said so, which also leaves an unused lane untouched.
   bool peer_has_received(uint64_t messages) {
     if (delivered_ < messages) delivered_ = out_.received.load(std::memory_order_acquire);
     return delivered_ >= messages;
   }
+  // Whether the peer has made the recv for the latest message, or has received it.
+  bool peer_has_come_for(uint64_t fingerprint) { return awaited_ == fingerprint || peer_has_received(sent_); }
+  void note_awaited(uint64_t fingerprint) { awaited_ = fingerprint; }
   bool has_room() { return sent_ < kEnvelopes || peer_has_received(sent_ + 1 - kEnvelopes); }
 
-  // These two need room.
-  void post_enclosed(const FlatOp& op, int64_t bytes, Mover& mover) {
+  // These two need room. In an exchange, the sender turns to a recv at once.
+  void post_enclosed(const FlatOp& op, int64_t bytes, Mover& mover, bool is_exchange = false) {
     if (bytes <= kBesideNumberBytes) {
       return mover.with_few(op.in, bytes, [&](auto write) { post(op.fingerprint, write); });
     }
@@ -46,17 +50,19 @@ class Mailbox {
     post(op.fingerprint, [=](std::byte* was_streamed) { *was_streamed = std::byte{is_far}; });
     if (!is_far) mover.hand_over(out_.enclosures[place], bytes);
     // The next message is often as long. See Steps::prepare_to_write().
-    if (!is_far && is_free(sent_)) take_lines_back(out_.enclosures[next], std::min(bytes, longest_enclosures_[next]));
+    if (is_far || !is_free(sent_) || bytes > taken_back_up_to_bytes(is_exchange)) return;
+    take_lines_back(out_.enclosures[next], std::min(bytes, longest_enclosures_[next]));
   }
-  void post_offer(uint64_t fingerprint, const SendOffer& offer) {
-    static_assert(sizeof(offer) <= kBesideNumberBytes);
-    post(fingerprint, [&](std::byte* place) { std::memcpy(place, &offer, sizeof(offer)); });
+  template <class Note>
+  void post_note(uint64_t fingerprint, const Note& note) {
+    static_assert(sizeof(note) <= kBesideNumberBytes);
+    post(fingerprint, [&](std::byte* place) { std::memcpy(place, &note, sizeof(note)); });
   }
 
   // The envelope of the oldest message that is not yet received, or null if it has not come.
   const EnvelopeLine* mail() const { return is_next(next_envelope().head) ? &next_envelope().head : nullptr; }
-  // The same, but it waits for as long as `endpoint` spins.
-  const EnvelopeLine* mail_soon(const Endpoint& endpoint) const {
+  // The same, but it spins for a while.
+  const EnvelopeLine* mail_soon(int spins) const {
     const Envelope& envelope = next_envelope();
     if (uses_spares_) {
       if (is_next(envelope.spares[0])) return &envelope.spares[0];
@@ -64,24 +70,31 @@ class Mailbox {
       if (spare != nullptr) return spare;
       Endpoint::finish_poll();
     }
-    return endpoint.spin_until([&] { return is_next(envelope.head); }) ? &envelope.head : nullptr;
+    return Endpoint::spin_until([&] { return is_next(envelope.head); }, spins) ? &envelope.head : nullptr;
   }
 
   void take_enclosed(const EnvelopeLine& mail, const FlatOp& op, int64_t bytes, Mover& mover) {
-    delivered_ = std::max(delivered_, mail.received);
-    if (bytes <= kBesideNumberBytes) {
-      mover.copy_few(op.out, mail.beside_number, bytes);
-    } else {
-      mover.empty({op.out, op.out_spacing}, in_.enclosures[envelope_for(received_)], bytes, false,
-                  dirties_after_reading(bytes, mail.beside_number[0] != std::byte{0}));
-      distance_.note_read(bytes);
+    if (bytes > kBesideNumberBytes) {
+      return take(mail, in_.enclosures[envelope_for(received_)], mail.beside_number[0] != std::byte{0}, op, bytes,
+                  mover);
     }
+    delivered_ = std::max(delivered_, mail.received);
+    mover.copy_few(op.out, mail.beside_number, bytes);
     mark_received();
   }
-  static SendOffer offer_in(const EnvelopeLine& mail) {
-    SendOffer offer;
-    std::memcpy(&offer, mail.beside_number, sizeof(offer));
-    return offer;
+  // For a message that lies whole at `from`.
+  void take(const EnvelopeLine& mail, std::byte* from, bool was_streamed, const FlatOp& op, int64_t bytes,
+            Mover& mover) {
+    delivered_ = std::max(delivered_, mail.received);
+    mover.empty({op.out, op.out_spacing}, from, bytes, false, dirties_after_reading(bytes, was_streamed));
+    distance_.note_read(bytes);
+    mark_received();
+  }
+  template <class Note>
+  static Note note_in(const EnvelopeLine& mail) {
+    Note note;
+    std::memcpy(&note, mail.beside_number, sizeof(note));
+    return note;
   }
   // The peer may then write over the envelope.
   void mark_received() { in_.received.store(++received_, std::memory_order_release); }
@@ -111,6 +124,7 @@ class Mailbox {
   const bool uses_spares_;
   uint64_t sent_ = 0, received_ = 0;
   uint64_t delivered_ = 0;  // The peer has received at least this many.
+  uint64_t awaited_ = 0;    // From its latest ParcelNote.
   std::array<int64_t, kEnvelopes> longest_enclosures_ = {};
 };
 

@@ -32,29 +32,55 @@ PointToPoint::PointToPoint(Endpoint& endpoint, Mover& mover) : endpoint_(endpoin
 
 absl::Status PointToPoint::run(absl::Span<const FlatOp> batch) {
   // The commonest batch is a send and a recv, in either order.
-  if (batch.size() == 2 && is_point_to_point(batch[0].kind) && is_point_to_point(batch[1].kind) &&
-      batch[0].kind != batch[1].kind) {
+  if (!std::exchange(has_begun_, false) && batch.size() == 2 && is_point_to_point(batch[0].kind) &&
+      is_point_to_point(batch[1].kind) && batch[0].kind != batch[1].kind) {
     const size_t send = batch[0].kind == OpKind::send ? 0 : 1;
-    if (try_enclosed<OpKind::send>(batch[send])) return run_alone<OpKind::recv>(batch[1 - send]);
+    if (try_send(batch[send], true)) return run_alone<OpKind::recv>(batch[1 - send]);
   }
   return advance_together(batch);
+}
+
+[[gnu::noinline]] bool PointToPoint::try_exchange_with_parcel(const FlatOp& send, const FlatOp& recv) {
+  Mailbox& mailbox = peers_[send.peer.value()].mailbox;
+  if (!parcels_.try_post(mailbox, send, bytes_of(send), recv.peer == send.peer ? recv.fingerprint : 0, mover_)) {
+    return false;
+  }
+  endpoint_.wake(send.peer.value());
+  const auto is_sent = [&] { return mailbox.peer_has_come_for(send.fingerprint); };
+  const bool is_received = try_recv(recv, endpoint_.eager_spins());
+  if (is_received && Endpoint::spin_until(is_sent, endpoint_.eager_spins())) return true;
+  if (is_received) note_finished({&recv, 1});
+  has_begun_ = side_of(send).posted_early = true;
+  return false;
+}
+
+[[gnu::noinline]] void PointToPoint::note_finished(absl::Span<const FlatOp> ops) {
+  for (const FlatOp& op : ops) ++side_of(op).finished_early;
+  has_begun_ = !ops.empty();
+}
+
+PointToPoint::Side& PointToPoint::side_of(const FlatOp& op) {
+  Peer& peer = peers_[op.peer.value()];
+  return op.kind == OpKind::send ? peer.sending : peer.receiving;
 }
 
 absl::Status PointToPoint::advance_together(absl::Span<const FlatOp> batch) {
   messages_.clear();
   long_sends_ = 0;
   int64_t total_bytes = 0;
-  const auto side_of = [&](const FlatOp& op) -> Side& {
-    Peer& peer = peers_[op.peer.value()];
-    return op.kind == OpKind::send ? peer.sending : peer.receiving;
-  };
   for (const FlatOp& op : batch) {
     if (!is_point_to_point(op.kind)) continue;
+    Side& side = side_of(op);
+    if (side.finished_early > 0) {
+      --side.finished_early;
+      continue;
+    }
     const int index = static_cast<int>(messages_.size());
-    messages_.push_back({&op, op.peer.value(), op.count * size_of(op.dtype)});
+    messages_.push_back({&op, op.peer.value(), bytes_of(op)});
+    if (std::exchange(side.posted_early, false)) messages_.back().phase = Phase::awaiting_recv;
     total_bytes += messages_.back().bytes;
     if (op.kind == OpKind::send && !Mailbox::encloses(messages_.back().bytes)) ++long_sends_;
-    if (const int previous = std::exchange(side_of(op).last_in_batch, index); previous == kNone) {
+    if (const int previous = std::exchange(side.last_in_batch, index); previous == kNone) {
       active_.push_back(index);
     } else {
       messages_[previous].next_on_lane = index;
@@ -136,8 +162,10 @@ void PointToPoint::advance_send(Message& message) {
     message.must_be_piped = must_be_piped(message);
     const int64_t source = shown_source(message);
     const bool awaits_answer = !can_go_unanswered(message, source != kUnmapped);
-    mailbox.post_offer(op.fingerprint,
-                       {{source, op.in_spacing}, awaits_answer, message.must_be_piped, side.distance.is_far()});
+    mailbox.post_note(op.fingerprint, SendOffer{.awaits_answer = awaits_answer,
+                                                .must_be_piped = message.must_be_piped,
+                                                .expects_to_stream = side.distance.is_far(),
+                                                .source = {source, op.in_spacing}});
     message.phase = awaits_answer ? Phase::awaiting_answer : source == kUnmapped ? Phase::piping : Phase::awaiting_peer;
     if (message.phase == Phase::piping) ++side.piped;
   } else if (message.phase == Phase::awaiting_answer) {
@@ -167,6 +195,8 @@ void PointToPoint::advance_send(Message& message) {
     lane.chunks_written.store(++side.chunks, std::memory_order_release);
     message.moved += bytes;
     if (message.moved == message.bytes) message.phase = Phase::awaiting_peer;
+  } else if (message.phase == Phase::awaiting_recv) {
+    if (mailbox.peer_has_come_for(op.fingerprint)) message.phase = Phase::done;
   } else if (mailbox.peer_has_received(mailbox.sent())) {
     if (slot_holder_ == &message) slot_holder_ = nullptr;
     message.phase = Phase::done;
@@ -185,12 +215,11 @@ void PointToPoint::advance_recv(Message& message) {
       failure_ = endpoint_.monitor().report_disagreement(op.peer, Chain::receives);
       return;
     }
-    if (Mailbox::encloses(message.bytes)) {
-      mailbox.take_enclosed(*mail, op, message.bytes, mover_);
+    if (try_take(mailbox, *mail, op, message.bytes)) {
       message.phase = Phase::done;
       return;
     }
-    const auto [source, awaits_answer, hides_target, expects_to_stream] = Mailbox::offer_in(*mail);
+    const auto [way, awaits_answer, hides_target, expects_to_stream, source] = Mailbox::note_in<SendOffer>(*mail);
     message.dirties_slots = dirties_after_reading(message.bytes, expects_to_stream);
     if (!awaits_answer && source.offset == kUnmapped) {
       ++side.piped;

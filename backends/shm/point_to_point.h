@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "meshcomm/backends/shm/distance.h"
-#include "meshcomm/backends/shm/mailbox.h"
+#include "meshcomm/backends/shm/parcels.h"
 
 namespace meshcomm::internal::shm {
 
@@ -18,6 +18,9 @@ namespace meshcomm::internal::shm {
 // must_be_piped().
 // The receiver marks the message received, and only then does a long send end. Either buffer may have gaps, which
 // whoever copies steps over.
+//
+// In a started exchange, a message may go in one of the Parcels instead. Its send ends once the recv is known to be
+// made.
 class PointToPoint {
  public:
   PointToPoint(Endpoint& endpoint, Mover& mover);
@@ -28,7 +31,25 @@ class PointToPoint {
   // The same for one, with a short way for an enclosed message whose peer is not late.
   template <OpKind kKind>
   absl::Status run_alone(const FlatOp& op) {
-    return try_enclosed<kKind>(op) ? absl::OkStatus() : advance_together({&op, 1});
+    const bool is_done =
+        kKind == OpKind::send ? try_send(op, false) : is_enclosed(op) && try_recv(op, endpoint_.spins());
+    return is_done ? absl::OkStatus() : advance_together({&op, 1});
+  }
+
+  // See Communicator. A recv with no send beside it is usually started well before its message comes.
+  bool try_run(absl::Span<const FlatOp> batch) {
+    const bool is_exchange = batch.front().kind == OpKind::send && batch.back().kind == OpKind::recv;
+    if (is_exchange && batch.size() == 2 && parcels_.suits(batch[0], bytes_of(batch[0]))) {
+      return try_exchange_with_parcel(batch[0], batch[1]);
+    }
+    const int spins = is_exchange ? endpoint_.eager_spins() : 0;
+    for (size_t index = 0; index < batch.size(); ++index) {
+      const FlatOp& op = batch[index];
+      if (op.kind == OpKind::send ? try_send(op, is_exchange) : try_recv(op, spins)) continue;
+      note_finished(batch.first(index));
+      return false;
+    }
+    return true;
   }
 
   bool all_received_by(int peer) { return peers_[peer].mailbox.peer_has_received(peers_[peer].mailbox.sent()); }
@@ -41,6 +62,8 @@ class PointToPoint {
     uint64_t chunks = 0;  // Completed.
     uint64_t piped = 0;   // Messages that went through the send slots.
     int last_in_batch = kNone;
+    int finished_early = 0;     // By try_run(), of the batch that run() will get.
+    bool posted_early = false;  // Likewise, as a parcel.
     Distance distance;
   };
 
@@ -49,7 +72,7 @@ class PointToPoint {
     Side sending = {}, receiving = {};
   };
 
-  enum class Phase { start, awaiting_answer, piping, awaiting_peer, done };
+  enum class Phase { start, awaiting_answer, piping, awaiting_peer, awaiting_recv, done };
 
   struct Message {
     const FlatOp* op;
@@ -62,24 +85,35 @@ class PointToPoint {
     bool dirties_slots = false;  // A recv's.
   };
 
-  // Does all of it, or nothing.
-  template <OpKind kKind>
-  bool try_enclosed(const FlatOp& op) {
-    const int64_t bytes = op.count * size_of(op.dtype);
-    if (!Mailbox::encloses(bytes)) return false;
+  static int64_t bytes_of(const FlatOp& op) { return op.count * size_of(op.dtype); }
+  static bool is_enclosed(const FlatOp& op) { return Mailbox::encloses(bytes_of(op)); }
+
+  // These three do all of it, or nothing.
+  bool try_send(const FlatOp& op, bool is_exchange) {
     Mailbox& mailbox = peers_[op.peer.value()].mailbox;
-    if constexpr (kKind == OpKind::send) {
-      if (!mailbox.has_room()) return false;
-      mailbox.post_enclosed(op, bytes, mover_);
-    } else {
-      const EnvelopeLine* const mail = mailbox.mail_soon(endpoint_);
-      if (mail == nullptr || mail->fingerprint != op.fingerprint) return false;
-      mailbox.take_enclosed(*mail, op, bytes, mover_);
-    }
+    if (!is_enclosed(op) || !mailbox.has_room()) return false;
+    mailbox.post_enclosed(op, bytes_of(op), mover_, is_exchange);
     endpoint_.wake(op.peer.value());
     return true;
   }
+  bool try_recv(const FlatOp& op, int spins) {
+    const int64_t bytes = bytes_of(op);
+    if (bytes > kParcelBytes) return false;
+    Mailbox& mailbox = peers_[op.peer.value()].mailbox;
+    const EnvelopeLine* const mail = mailbox.mail_soon(spins);
+    if (mail == nullptr || mail->fingerprint != op.fingerprint || !try_take(mailbox, *mail, op, bytes)) return false;
+    endpoint_.wake(op.peer.value());
+    return true;
+  }
+  bool try_take(Mailbox& mailbox, const EnvelopeLine& mail, const FlatOp& op, int64_t bytes) {
+    if (!Mailbox::encloses(bytes)) return parcels_.try_take(mailbox, mail, op, bytes, mover_);
+    mailbox.take_enclosed(mail, op, bytes, mover_);
+    return true;
+  }
 
+  bool try_exchange_with_parcel(const FlatOp& send, const FlatOp& recv);
+  void note_finished(absl::Span<const FlatOp> ops);
+  Side& side_of(const FlatOp& op);
   absl::Status advance_together(absl::Span<const FlatOp> batch);
   bool advance_all();
   bool must_be_piped(const Message& message) const;
@@ -96,6 +130,8 @@ class PointToPoint {
   Endpoint& endpoint_;
   Mover& mover_;
   std::vector<Peer> peers_;
+  Parcels parcels_{endpoint_};
+  bool has_begun_ = false;  // Whether try_run() has done part of the batch that run() will get.
   std::vector<Message> messages_;
   std::vector<int> active_;  // The first unfinished message of each lane.
   const Message* slot_holder_ = nullptr;

@@ -1,7 +1,7 @@
 // The layout of a group's shared memory: a Port for each member, then a Lane for each ordered pair. It starts as
 // zeros. Each field has one writer, but for Port::asleep_for, the trays, and a payload that its only reader dirties.
 // A group touches only the lanes of pairs that use send and recv, and of those only as much as their short messages
-// need.
+// need. A change to it needs a new kProtocolVersion.
 #pragma once
 
 #include <atomic>
@@ -31,6 +31,8 @@ constexpr int slot_for(uint64_t step) { return 0x7251'6430 >> step % kSlots * 4 
 inline constexpr int kEnvelopes = 4;
 constexpr int envelope_for(uint64_t message) { return 0x2310 >> message % kEnvelopes * 4 & 3; }
 inline constexpr int64_t kEnclosedUpToBytes = 8 << 10;
+inline constexpr int kParcels = 2;  // One is filled while the other may still be read.
+inline constexpr int64_t kParcelBytes = 64 << 10;
 inline constexpr int64_t kBesideNumberBytes = kLine - 3 * sizeof(uint64_t);
 
 // An arena offset that stands for memory which peers cannot reach.
@@ -82,8 +84,9 @@ struct Port {
   Trail trail;
   Trail short_calls_trail;  // Apart, since it should lie unread for several calls. Short sends use it too.
   Slot slots[kSlots];
-  alignas(kApart) std::byte trays[kTrays][kSlotBytes];       // Each is divided among the peers. See Trays.
-  alignas(kApart) std::byte send_slots[kSlots][kSlotBytes];  // Lent to one send at a time.
+  alignas(kApart) std::byte trays[kTrays][kSlotBytes];        // Each is divided among the peers. See Trays.
+  alignas(kApart) std::byte send_slots[kSlots][kSlotBytes];   // Lent to one send at a time.
+  alignas(kApart) std::byte parcels[kParcels][kParcelBytes];  // See Parcels.
 };
 
 // One end of a message that is not enclosed.
@@ -92,18 +95,28 @@ struct ShownBuffer {
   Spacing spacing;
 };
 
+// The first byte of the note about such a message, which tells the two kinds apart.
+enum class Way : uint8_t { offer, parcel };
+
 struct SendOffer {
-  ShownBuffer source;
-  bool awaits_answer;
-  bool must_be_piped;      // Even if the receiver's buffer is mapped.
-  bool expects_to_stream;  // Into its slots, if it comes to use them.
+  Way way = Way::offer;
+  bool awaits_answer = false;
+  bool must_be_piped = false;      // Even if the receiver's buffer is mapped.
+  bool expects_to_stream = false;  // Into its slots, if it comes to use them.
+  ShownBuffer source = {};
+};
+
+struct ParcelNote {
+  Way way = Way::parcel;
+  uint8_t number = 0, was_streamed = 0;
+  uint64_t awaited = 0;  // The fingerprint of a recv that the sender has made on the opposite lane, if any.
 };
 
 struct alignas(kApart) EnvelopeLine {
   std::atomic<uint64_t> number;  // Counting from 1, stored last.
   uint64_t fingerprint;
   uint64_t received;  // By the sender, on the opposite lane.
-  // A message that fits, or whether an enclosed one was streamed, or the SendOffer of a longer one.
+  // A message that fits, or whether an enclosed one was streamed, or the note about a longer one.
   std::byte beside_number[kBesideNumberBytes];
 };
 

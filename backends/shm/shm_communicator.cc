@@ -26,6 +26,10 @@ class ShmCommunicator final : public Communicator {
     return batch.size() == 1 ? run_op(batch[0]) : run_batch(batch);
   }
 
+  [[gnu::flatten, gnu::hot]] bool try_run(absl::Span<const FlatOp> batch) override {
+    return point_to_point_.try_run(batch);
+  }
+
   void abort() override { endpoint_.close(PortState::failed); }
   void retire() override { endpoint_.close(PortState::retired); }
   bool is_settled() override { return all_arrived() && !endpoint_.find_disagreement(); }

@@ -45,7 +45,7 @@ class Steps {
   // Only lines that this member has written: the others may be on pages that were never touched, where each prefetch
   // walks the page tables and finds nothing.
   void prepare_to_write(uint64_t step, int64_t bytes) {
-    if (bytes <= kBesideStampBytes || bytes > kSmallestChunkBytes) return;
+    if (bytes <= kBesideStampBytes || bytes > taken_back_up_to_bytes()) return;
     const int64_t lent = std::min(bytes, longest_payloads_[step % kSlots]);
     take_lines_back(own_slot(step).aligned, lent);
     bytes_prefetched_ += lent;

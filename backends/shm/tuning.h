@@ -45,6 +45,9 @@ inline bool takes_two_phases(const FlatOp& op, int64_t bytes, int members) {
 // Up to here, waiting for the answer to a send's offer can take longer than the copy that it may save.
 inline constexpr int64_t kUnansweredUpToBytes = 256 << 10;
 
+// Up to here, a parcel's second copy costs less than the steps that would save it.
+inline constexpr int64_t kParcelledArenasUpToBytes = 32 << 10;
+
 // Up to here, a piece that a peer has read stays in that core's own cache, beside its copy.
 inline int64_t stays_with_reader_up_to_bytes() { return memory_traits.own_cache_bytes / 2; }
 
@@ -61,6 +64,10 @@ inline bool dirties_after_reading(int64_t bytes, bool was_streamed) {
 
 inline constexpr int64_t kSmallestChunkBytes = 8 << 10;
 inline constexpr int kUsualChunks = 4;
+// Up to here, a writer takes back the lines for its next payload. It has less time to spare if it has one to read.
+inline int64_t taken_back_up_to_bytes(bool is_exchange = false) {
+  return !memory_traits.gains_from_short_take_backs ? kSmallestChunkBytes : is_exchange ? 512 : 4 << 10;
+}
 // In a longer pipeline, the wait for a slot's lines overlaps with the reading of the chunk before.
 inline constexpr int kTakesSlotsBackUpToSteps = 2;
 

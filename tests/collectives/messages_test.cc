@@ -32,8 +32,13 @@ Tensor holding(const World& world, const Bytes& values, bool in_arena = false) {
 }
 
 int64_t near_a_threshold(std::mt19937& random) {
-  constexpr int64_t kThresholds[] = {1, shm::kBesideNumberBytes, shm::kStreamedFarFromBytes, shm::kEnclosedUpToBytes,
-                                     3 * shm::kSmallestChunkBytes};
+  constexpr int64_t kThresholds[] = {1,
+                                     shm::kBesideNumberBytes,
+                                     shm::kStreamedFarFromBytes,
+                                     shm::kEnclosedUpToBytes,
+                                     3 * shm::kSmallestChunkBytes,
+                                     shm::kParcelledArenasUpToBytes,
+                                     shm::kParcelBytes};
   const int64_t threshold = kThresholds[random() % std::size(kThresholds)];
   return threshold + static_cast<int64_t>(random() % 3) - 1;
 }
@@ -74,8 +79,48 @@ TEST_CASE("messages of every form follow each other both ways, near or far", "[c
 TEST_CASE("messages arrive when one rank or neither uses spare lines", "[cpu][one host]") {
   Job job{2};
   const int gaining_ranks = GENERATE(0, 1);
-  job.before_joining = [=](int rank) { internal::memory_traits.gains_from_spare_lines = rank < gaining_ranks; };
+  job.before_joining = [=](int rank) {
+    internal::memory_traits.gains_from_spare_lines = rank < gaining_ranks;
+    internal::memory_traits.gains_from_parcelled_arenas = rank == gaining_ranks;
+  };
   on_ranks(job, exchange_at_random);
+}
+
+// How far start() gets by itself depends on who is late, and the rest goes to the queue.
+TEST_CASE("random batches of messages arrive in order, whether or not the last batch has ended", "[cpu][one host]") {
+  on_ranks(GENERATE(2, 3), [](const World& world) {
+    const int rank = world.rank().value(), size = world.size();
+    std::mt19937 shared(5), own(rank);
+    std::vector<std::pair<Tensor, Bytes>> expected;
+    std::vector<Work> works;
+    for (int batch = 0, message = 0; batch < 600; ++batch) {
+      std::vector<Op> sends, recvs;
+      const bool is_ring = shared() % 2 == 0;
+      const int messages = is_ring ? size : 1 + static_cast<int>(shared() % 12);
+      for (int index = 0; index < messages; ++index, ++message) {
+        const int from = is_ring ? index : static_cast<int>(shared() % size);
+        const int to = (from + 1 + (is_ring ? 0 : static_cast<int>(shared() % (size - 1)))) % size;
+        const int64_t bytes = near_a_threshold(shared);
+        const std::string label = shared() % 4 == 0 ? std::to_string(message) : "";
+        if (from == rank) {
+          sends.emplace_back(
+              op::Send{holding(world, content(from, message, bytes), own() % 2 == 0), GroupRank(to), label});
+        } else if (to == rank) {
+          expected.emplace_back(holding(world, Bytes(bytes), own() % 2 == 0), content(from, message, bytes));
+          recvs.emplace_back(op::Recv{expected.back().first, GroupRank(from), label});
+        }
+      }
+      sends.insert(own() % 2 == 0 ? sends.begin() : sends.end(), recvs.begin(), recvs.end());
+      // So that the ranks start together, when nothing else is queued.
+      if (shared() % 2 == 0) EXPECT_OK(world.group().barrier());
+      works.push_back(VALUE(world.group().start(sends)));
+      if (own() % 4 == 0) continue;
+      for (const Work& work : std::exchange(works, {})) EXPECT_OK(work.wait());
+      for (const auto& [tensor, values] : std::exchange(expected, {}))
+        EXPECT(VALUE(tensor.to_vector<uint8_t>()) == values);
+    }
+    for (const Work& work : works) EXPECT_OK(work.wait());
+  });
 }
 
 // With nothing to work out in between, the two are in step, and an envelope is found on any of its lines.
@@ -196,6 +241,36 @@ TEST_CASE("a fifth send, or a longer one, waits for its recv", "[cpu][one host]"
     }
     EXPECT_OK(world.group().barrier());
     if (world.rank() == GlobalRank(1)) EXPECT_ERROR(pair.barrier(), kDeadlineExceeded, "send(");
+  });
+}
+
+TEST_CASE("a longer send in an exchange waits for its recv too, though the other message has come", "[cpu][one host]") {
+  on_ranks(2, [](const World& world) {
+    const ProcessGroup pair = VALUE(world.new_group(global_ranks({0, 1})));
+    const Tensor token = holding(world, Bytes(1));
+    if (world.rank() == GlobalRank(1)) EXPECT_OK(pair.send(token, GroupRank(0)));
+    EXPECT_OK(world.group().barrier());
+    if (world.rank() == GlobalRank(0)) {
+      const Op both[] = {op::Recv{token, GroupRank(1)}, op::Send{holding(world, Bytes((8 << 10) + 1)), GroupRank(1)}};
+      EXPECT_ERROR(VALUE(pair.start(both, {.timeout = absl::Milliseconds(50)})).wait(), kDeadlineExceeded,
+                   "send(uint8[8193]");
+    }
+    EXPECT_OK(world.group().barrier());
+    if (world.rank() == GlobalRank(1)) EXPECT_ERROR(pair.barrier(), kDeadlineExceeded, "send(");
+  });
+}
+
+TEST_CASE("an exchange with a recv of the wrong length starts, and then fails on both sides", "[cpu][one host]") {
+  const int64_t bytes = GENERATE(8, 16 << 10);
+  on_ranks(2, [&](const World& world) {
+    const int rank = world.rank().value();
+    const Op both[] = {op::Send{holding(world, Bytes(bytes)), GroupRank(1 - rank)},
+                       op::Recv{holding(world, Bytes(bytes + rank)), GroupRank(1 - rank)}};
+    EXPECT_OK(world.group().barrier());
+    absl::Status status = VALUE(world.group().start(both)).wait();
+    if (rank == 0 && bytes <= shm::kEnclosedUpToBytes) status.Update(world.close());
+    EXPECT_ERROR(status, kFailedPrecondition, "message 1", "send(uint8[" + std::to_string(bytes),
+                 "recv(uint8[" + std::to_string(bytes + 1));
   });
 }
 

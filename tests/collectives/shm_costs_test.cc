@@ -50,6 +50,7 @@ auto pretend(bool far, bool gains_from_dirtied_lines = false) {
   memory_traits.usable_cache_bytes = 32 << 20;
   memory_traits.own_cache_bytes = 1 << 20;
   memory_traits.gains_from_dirtied_lines = gains_from_dirtied_lines;
+  memory_traits.gains_from_short_take_backs = false;
   memory_traits.far_nanoseconds = far ? -1 : INFINITY;
   return absl::MakeCleanup([traits] { memory_traits = traits; });
 }
@@ -96,6 +97,7 @@ TEST_CASE("a collective with nothing to move still takes a step") {
 
 // A prefetch from a page that was never touched takes as long as a whole small call.
 TEST_CASE("a member prefetches only the slots that it has written") {
+  const auto restore = pretend(false);
   const int n = GENERATE(2, 5);
   const int64_t piece = GENERATE(256, 1536);  // Inline, and pipelined.
   constexpr int kCalls = 3 * kSlots, kCallsBeforeAUsedSlot = kCalls - kSlots + 1;
@@ -134,10 +136,19 @@ TEST_CASE("a writer takes back the slots of a short pipeline, each once, whether
 }
 
 TEST_CASE("a member prefetches no more of a slot than its own uneven piece") {
+  const auto restore = pretend(false);
   const std::vector<Cost> costs = costs_of(kSlots, OpKind::gather, 3, 8000, false, {8000, 0, 640});
   CHECK(costs[1].bytes_prefetched == 0);
   CHECK(costs[2].bytes_prefetched == 640);
   CHECK(costs_of(kSlots, OpKind::scatter, 3, 4000, false, {4000, 0, 4000})[0].bytes_prefetched == 0);
+}
+
+TEST_CASE("a processor that gains from short take-backs prefetches no slot of over 4 KiB") {
+  const auto restore = pretend(false);
+  memory_traits.gains_from_short_take_backs = true;
+  const int n = GENERATE(2, 5);
+  CHECK(costs_of(kSlots, OpKind::broadcast, n, 4096, false)[0].bytes_prefetched == 4096);
+  CHECK(costs_of(kSlots, OpKind::broadcast, n, 4097, false)[0].bytes_prefetched == 0);
 }
 
 TEST_CASE("short calls find how far their readers are, at no cost in steps") {

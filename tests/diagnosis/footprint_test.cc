@@ -106,6 +106,26 @@ TEST_CASE("a recv that is repeated allocates nothing when its sender is first la
   }));
 }
 
+TEST_CASE("a short exchange whose peer is ready ends within start(), with no allocation and no system call") {
+  require_all_ok(run_processes(1, [](int) {
+    const std::array<Member, 2> members = both_members();
+    const Op both[] = {op::Recv{members[0].more, GroupRank(1)}, op::Send{members[0].one, GroupRank(1)}};
+    bool all_ok = true;
+    const auto exchange = [&] {
+      all_ok &= members[1].group.send(members[1].two, GroupRank(0)).ok();
+      const absl::StatusOr<Work> work = members[0].group.start(both);
+      all_ok &= work.ok() && work->done() && work->wait().ok();
+      all_ok &= members[1].group.recv(members[1].one, GroupRank(0)).ok();
+    };
+    exchange();
+    EXPECT_EQ(values_of(members[0].more), (Ints{1, 2}));
+    const int64_t before = allocation_count();
+    forbid_system_calls();
+    for (int round = 0; round < 100; ++round) exchange();
+    syscall(SYS_exit_group, !all_ok ? 2 : allocation_count() != before ? 3 : 0);
+  }));
+}
+
 int64_t resident_bytes() {
   malloc_trim(0);
   int64_t size = 0, resident = 0;
