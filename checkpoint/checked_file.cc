@@ -4,14 +4,10 @@
 
 #include "absl/strings/str_cat.h"
 #include "meshcomm/checkpoint/manifest.h"
+#include "meshcomm/core/memory_traits.h"
 #include "meshcomm/core/status_macros.h"
 
 namespace meshcomm::internal {
-namespace {
-
-constexpr int64_t kStepBytes = 512 << 10;  // What is still in the core's own cache when it has been read.
-
-}  // namespace
 
 absl::Status CheckedFile::read(int64_t offset, int64_t bytes, void* to) const {
   for (int64_t at = offset; at < offset + bytes;) {
@@ -59,8 +55,9 @@ absl::Status CheckedFile::enter(int64_t block) const {
 
 // With no `to`, the bytes are not kept.
 absl::Status CheckedFile::hash_up_to(int64_t end, std::byte* to) const {
+  const int64_t step = part_of_own_cache(2);  // So that it is still there when it has been read.
   while (hashed_ < end) {
-    const int64_t bytes = std::min(kStepBytes, end - hashed_);
+    const int64_t bytes = std::min(step, end - hashed_);
     if (to == nullptr && std::ssize(scratch_) < bytes) scratch_.resize(bytes);
     std::byte* const place = to != nullptr ? std::exchange(to, to + bytes) : scratch_.data();
     MESHCOMM_RETURN_IF_ERROR(file_.read(hashed_, bytes, place));

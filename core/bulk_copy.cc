@@ -270,9 +270,8 @@ void copy_cold(std::byte* to, const std::byte* from, int64_t bytes) { MESHCOMM_D
 
 void copy_long(std::byte* to, const std::byte* from, int64_t bytes) {
   if (stalls_string_copy(to, from) || prefetches_copy(bytes)) return copy_in_strands(to, from, bytes);
-  // A memcpy that outgrows the core's own cache may change to a slower loop. Its size is still zero for a caller's
-  // static initialiser that runs before ours.
-  const int64_t stretch = std::max(memory_traits.own_cache_bytes / 4, kLongestPlainMemcpyBytes);
+  // A memcpy that outgrows the core's own cache may change to a slower loop.
+  const int64_t stretch = part_of_own_cache(4);
   for (int64_t at = 0; at < bytes; at += stretch) std::memcpy(to + at, from + at, std::min(stretch, bytes - at));
 }
 
@@ -285,7 +284,7 @@ void copy_to_each(absl::Span<const CopyTarget> targets, const std::byte* from, i
     MESHCOMM_DISPATCH(store_to_both)(targets[0].data, targets[1].data, from, bytes);
   } else {
     // Streams take short turns, so that fetching the source overlaps with all of them. Only a long memcpy is quick.
-    const int64_t stretch = streams > 0 ? 4 << 10 : 64 << 10;
+    const int64_t stretch = streams > 0 ? 4 << 10 : part_of_own_cache(8);
     for (int64_t at = 0; at < bytes; at += stretch) {
       const int64_t length = std::min(stretch, bytes - at);
       for (const auto [to, streaming] : targets) {
