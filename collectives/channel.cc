@@ -347,14 +347,14 @@ bool Channel::retire() {
   return (host == nullptr || host->is_settled()) && (gpu == nullptr || gpu->is_settled()) && !health_.failed();
 }
 
-void Channel::finish() {
+void Channel::finish(absl::Duration timeout) {
   if (host_communicator_ && !health_.failed() && !host_communicator_->is_settled()) {
     health_.blame("close(), with a message that was sent and not yet received on " + roster_.describe());
     executing_ = true;
-    host_communicator_->finish({world_.timeout}).IgnoreError();  // A failure stays in health_.
+    host_communicator_->finish({timeout}).IgnoreError();  // A failure stays in health_.
     executing_ = false;
   }
-  if (cuda_path_) cuda_path_->finish();
+  if (cuda_path_) cuda_path_->finish(timeout);
 }
 
 }  // namespace meshcomm::internal

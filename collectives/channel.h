@@ -70,7 +70,7 @@ class Channel : public std::enable_shared_from_this<Channel> {
   // each wait for the other to check what it sent.
   void await_calls();
   bool retire();  // Whether the group is sound, and has nothing more to learn. Never waits.
-  void finish();
+  void finish(absl::Duration timeout);
 
  private:
   class Turn;

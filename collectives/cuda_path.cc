@@ -82,8 +82,7 @@ class NcclPath final : public CudaPath, private nccl::Supervisor {
            (!nccl_ || (nccl_->is_settled() && audit_.is_confirmed(audit_.latest(), Goal::finished)));
   }
 
-  void finish() override {
-    const absl::Duration timeout = channel_.world().timeout;
+  void finish(absl::Duration timeout) override {
     if (nccl_ && !nccl_->finish({timeout}).ok()) return;
     for (cuda::Backoff backoff; !health_.failed() && !order_.is_drained(); backoff.pause()) {
       if (backoff.waited() > timeout) report_stuck_stream(timeout);

@@ -33,7 +33,7 @@ class CudaPath {
 
   // The ends of closing, after retire(). A failure stays in the group's health. All groups finish before any
   // disconnects, and all disconnect before any frees, because freeing waits for the whole device.
-  virtual void finish() = 0;
+  virtual void finish(absl::Duration timeout) = 0;
   virtual void disconnect() = 0;
   virtual void free_resources() = 0;
 };

@@ -2,13 +2,13 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "meshcomm/collectives/closing.h"
 #include "meshcomm/collectives/control_messages.h"
 #include "meshcomm/collectives/nvtx_range.h"
 #include "meshcomm/collectives/set_up.h"
 #include "meshcomm/collectives/trace_writer.h"
 #include "meshcomm/core/cuda/device_choice.h"
 #include "meshcomm/core/errors.h"
-#include "meshcomm/core/steady_clock.h"
 
 namespace meshcomm::internal {
 namespace {
@@ -18,22 +18,6 @@ constexpr std::chrono::milliseconds kStrandedAfter(300);
 constexpr char kStranded[] = " has made no call since a failure: ";
 
 constexpr char kAborted[] = " aborted the world";
-
-// The groups' peers have all had the same time, so a stalled rank costs one timeout, and not one for each of its
-// groups.
-void finish_all(absl::Span<const std::shared_ptr<Channel>> channels, absl::Duration timeout) {
-  const absl::Duration began = steady_now();
-  absl::Status overdue;
-  for (const auto& channel : channels) {
-    GroupHealth& health = channel->health();
-    if (!overdue.ok() && !channel->retire()) health.adopt(overdue);
-    const bool was_sound = !health.failed();
-    channel->finish();
-    if (was_sound && absl::IsDeadlineExceeded(health.status()) && steady_now() - began >= timeout) {
-      overdue = health.status();
-    }
-  }
-}
 
 bool is_abort(const absl::Status& cause) {
   return absl::EndsWith(cause.message().substr(0, cause.message().find(": ")), kAborted);
@@ -205,6 +189,7 @@ absl::Status WorldState::close() {
       context_.closed = true;
     }
     const std::vector<std::shared_ptr<Channel>> channels = all_channels();
+    const Closing closing(channels, context_.timeout);
     std::vector<Channel*> undecided;
     for (const auto& channel : channels) {
       channel->await_calls();
@@ -214,7 +199,7 @@ absl::Status WorldState::close() {
       // Freeing a communicator on a GPU can still fail.
       if (!is_settled || channel->cuda_path() != nullptr) undecided.push_back(channel.get());
     }
-    finish_all(channels, context_.timeout);
+    for (const auto& channel : channels) closing.finish(*channel);
     for (const auto step : {&CudaPath::disconnect, &CudaPath::free_resources}) {
       for (const auto& channel : channels) {
         if (CudaPath* const path = channel->cuda_path()) (path->*step)();

@@ -77,7 +77,7 @@ class Endpoint {
     return true;
   }
   int spins() const { return spins_; }
-  int eager_spins() const { return std::min(spins_, kEagerPolls); }  // About a microsecond.
+  int eager_spins() const { return std::min(spins_, kEagerPolls); }
 
   // Polls that overlap are thrown away at a cost when the line changes. A pause keeps them apart too, and spares the
   // core's other thread, but it lasts a third of a small call.

@@ -93,7 +93,8 @@ TEST_CASE("random batches of messages arrive in order, whether or not the last b
     std::mt19937 shared(5), own(rank);
     std::vector<std::pair<Tensor, Bytes>> expected;
     std::vector<Work> works;
-    for (int batch = 0, message = 0; batch < 600; ++batch) {
+    constexpr int kBatches = 600;
+    for (int batch = 0, message = 0; batch < kBatches; ++batch) {
       std::vector<Op> sends, recvs;
       const bool is_ring = shared() % 2 == 0;
       const int messages = is_ring ? size : 1 + static_cast<int>(shared() % 12);
@@ -114,12 +115,11 @@ TEST_CASE("random batches of messages arrive in order, whether or not the last b
       // So that the ranks start together, when nothing else is queued.
       if (shared() % 2 == 0) EXPECT_OK(world.group().barrier());
       works.push_back(VALUE(world.group().start(sends)));
-      if (own() % 4 == 0) continue;
+      if (own() % 4 == 0 && batch + 1 < kBatches) continue;
       for (const Work& work : std::exchange(works, {})) EXPECT_OK(work.wait());
       for (const auto& [tensor, values] : std::exchange(expected, {}))
         EXPECT(VALUE(tensor.to_vector<uint8_t>()) == values);
     }
-    for (const Work& work : works) EXPECT_OK(work.wait());
   });
 }
 

@@ -2,6 +2,8 @@
 #include <csignal>
 
 #include "absl/time/clock.h"
+#include "meshcomm/collectives/channel.h"
+#include "meshcomm/collectives/group_access.h"
 #include "tests/diagnosis/backends.h"
 
 namespace meshcomm::test {
@@ -61,6 +63,37 @@ TEST_CASE("close waits once for a stalled rank, however many groups have sent to
     // A second wait would have given its group a cause of its own.
     for (const ProcessGroup& group : groups) EXPECT_EQ(group.status(), status);
     if (backend == Backend::shared_memory) EXPECT_OK(settled.status());
+  }));
+}
+
+// close() takes the groups in this order.
+uint64_t id_of(const ProcessGroup& group) { return internal::GroupAccess::channel(group)->id(); }
+
+TEST_CASE("close waits no more once started work has timed out, or another member has") {
+  const bool has_started_work = GENERATE(false, true);
+  const Gate ready, closed;
+  require_all_ok(run_ranks(job_on(Backend::shared_memory, 3, absl::Seconds(3)), [&](const World& world) {
+    const ProcessGroup groups[] = {warm_group(world, {0, 1, 2}), warm_group(world, {2, 1, 0})};
+    const Tensor tensor = tensor_of(world, {1}, {1});
+    ready.meet(world);
+    if (rank_of(world) != 0) {
+      if (rank_of(world) == 2 && !has_started_work) {
+        absl::SleepFor(kShort);  // So that rank 0 is in close() by then.
+        const absl::Status cause = absl::DeadlineExceededError("rank 2 gave up");
+        internal::GroupAccess::fail(groups[id_of(groups[0]) < id_of(groups[1]) ? 0 : 1], cause).IgnoreError();
+      }
+      return closed.await(1);
+    }
+    EXPECT_OK(groups[1].send(tensor, GlobalRank(1)));
+    EXPECT_OK(has_started_work ? groups[0].start({op::Recv{tensor, GlobalRank(1)}}).status()
+                               : groups[0].send(tensor, GlobalRank(1)));
+    const absl::Status status = world.close();
+    closed.arrive();
+    EXPECT_ERROR(status, kDeadlineExceeded, has_started_work ? "recv(" : "rank 2 gave up");
+    for (const ProcessGroup& group : groups) {
+      EXPECT(absl::IsDeadlineExceeded(group.status()));
+      EXPECT(group.status() == status || !contains(group.status().ToString(), "waited 3s"));
+    }
   }));
 }
 
