@@ -46,10 +46,10 @@ TEST_CASE("a stall is followed to the rank that is in no call, and warned of onc
   CHECK(log.find("[warning]") == log.rfind("[warning]"));
 }
 
-TEST_CASE("close waits once for a stalled rank, however many groups have sent to it", "[hardware]") {
+TEST_CASE("close waits once for a stalled rank, however many groups have sent to it") {
   EVERY_BACKEND(backend);
   const Gate ready, closed;
-  require_all_ok(run_ranks(job_on(backend, 2, absl::Seconds(uses_real_gpus() ? 10 : 3)), [&](const World& world) {
+  require_all_ok(run_ranks(job_on(backend, 2, absl::Seconds(3)), [&](const World& world) {
     const ProcessGroup groups[] = {warm_group(world, {0, 1}), warm_group(world, {1, 0})};
     const ProcessGroup settled = warm_group(world, {0, 1});
     const Tensor tensor = tensor_of(world, {1}, {1});
