@@ -66,6 +66,8 @@ struct FlatOp {
   uint64_t fingerprint = 0;
   // Only a send, a recv or an even all_to_all has gaps, and only in a group that is all in one host's shared memory.
   Spacing in_spacing, out_spacing;
+
+  int64_t bytes() const { return count * size_of(dtype); }
 };
 
 }  // namespace meshcomm::internal

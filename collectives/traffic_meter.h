@@ -19,7 +19,7 @@ class TrafficMeter {
       bytes += std::accumulate(counts.begin(), counts.end(), -op.count * members_) * size_of(op.dtype);
     };
     ++tally.operations;
-    const int64_t own = op.count * size_of(op.dtype);
+    const int64_t own = op.bytes();
     tally.own += own;
     // Rounded for each call, so that a call counts the same whatever came before it.
     if (op.kind == OpKind::all_reduce) tally.reduced += 2 * own * (members_ - 1) / members_;

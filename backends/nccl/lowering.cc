@@ -50,7 +50,7 @@ class Lowering : LaunchSite {
 
   absl::Status queue_collective(const FlatOp& op) {
     const bool is_even = op.in_counts.empty() && op.out_counts.empty();
-    const size_t bytes = op.count * size_of(op.dtype);
+    const size_t bytes = op.bytes();
     if (op.kind == OpKind::barrier || (is_even && bytes == 0)) return absl::OkStatus();
     if (is_reduction(op.kind)) {
       const std::optional<Native> native = native_reduction(op.dtype, op.reduce);
@@ -82,7 +82,7 @@ class Lowering : LaunchSite {
     MESHCOMM_RETURN_IF_ERROR(meet_new_peers(batch));
     return in_group(batch.size(), [&](size_t index) {
       const FlatOp& op = batch[index];
-      const Piece whole{0, op.count * size_of(op.dtype)};
+      const Piece whole{0, op.bytes()};
       if (op.kind == OpKind::send) return send(op.in, whole, op.peer.value());
       return op.kind == OpKind::recv ? recv(op.out, whole, op.peer.value()) : ncclSuccess;
     });
@@ -173,7 +173,7 @@ class Lowering : LaunchSite {
   }
 
   absl::Status reduce_with_nccl(const FlatOp& op, Native native) {
-    const size_t count = op.count * size_of(op.dtype) / native.scalar_bytes;
+    const size_t count = op.bytes() / native.scalar_bytes;
     if (op.kind == OpKind::all_reduce) {
       MESHCOMM_RETURN_IF_ERROR(
           await_launch(api.all_reduce(op.in, op.out, count, native.type, native.op, comm, stream.stream)));

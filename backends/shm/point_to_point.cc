@@ -32,17 +32,19 @@ PointToPoint::PointToPoint(Endpoint& endpoint, Mover& mover) : endpoint_(endpoin
 
 absl::Status PointToPoint::run(absl::Span<const FlatOp> batch) {
   // The commonest batch is a send and a recv, in either order.
-  if (!std::exchange(has_begun_, false) && batch.size() == 2 && is_point_to_point(batch[0].kind) &&
-      is_point_to_point(batch[1].kind) && batch[0].kind != batch[1].kind) {
+  if (batch.size() == 2 && is_point_to_point(batch[0].kind) && is_point_to_point(batch[1].kind) &&
+      batch[0].kind != batch[1].kind) {
     const size_t send = batch[0].kind == OpKind::send ? 0 : 1;
-    if (try_send(batch[send], true)) return run_alone<OpKind::recv>(batch[1 - send]);
+    const Side& side = side_of(batch[send]);
+    const bool has_begun = side.finished_early > 0 || side.posted_early;  // try_run() takes the send first.
+    if (!has_begun && try_send(batch[send], true)) return run_alone<OpKind::recv>(batch[1 - send]);
   }
   return advance_together(batch);
 }
 
 [[gnu::noinline]] bool PointToPoint::try_exchange_with_parcel(const FlatOp& send, const FlatOp& recv) {
   Mailbox& mailbox = peers_[send.peer.value()].mailbox;
-  if (!parcels_.try_post(mailbox, send, bytes_of(send), recv.peer == send.peer ? recv.fingerprint : 0, mover_)) {
+  if (!parcels_.try_post(mailbox, send, send.bytes(), recv.peer == send.peer ? recv.fingerprint : 0, mover_)) {
     return false;
   }
   endpoint_.wake(send.peer.value());
@@ -50,13 +52,12 @@ absl::Status PointToPoint::run(absl::Span<const FlatOp> batch) {
   const bool is_received = try_recv(recv, endpoint_.eager_spins());
   if (is_received && Endpoint::spin_until(is_sent, endpoint_.eager_spins())) return true;
   if (is_received) note_finished({&recv, 1});
-  has_begun_ = side_of(send).posted_early = true;
+  side_of(send).posted_early = true;
   return false;
 }
 
 [[gnu::noinline]] void PointToPoint::note_finished(absl::Span<const FlatOp> ops) {
   for (const FlatOp& op : ops) ++side_of(op).finished_early;
-  has_begun_ = !ops.empty();
 }
 
 PointToPoint::Side& PointToPoint::side_of(const FlatOp& op) {
@@ -76,7 +77,7 @@ absl::Status PointToPoint::advance_together(absl::Span<const FlatOp> batch) {
       continue;
     }
     const int index = static_cast<int>(messages_.size());
-    messages_.push_back({&op, op.peer.value(), bytes_of(op)});
+    messages_.push_back({&op, op.peer.value(), op.bytes()});
     if (std::exchange(side.posted_early, false)) messages_.back().phase = Phase::awaiting_recv;
     total_bytes += messages_.back().bytes;
     if (op.kind == OpKind::send && !Mailbox::encloses(messages_.back().bytes)) ++long_sends_;

@@ -39,7 +39,7 @@ class PointToPoint {
   // See Communicator. A recv with no send beside it is usually started well before its message comes.
   bool try_run(absl::Span<const FlatOp> batch) {
     const bool is_exchange = batch.front().kind == OpKind::send && batch.back().kind == OpKind::recv;
-    if (is_exchange && batch.size() == 2 && parcels_.suits(batch[0], bytes_of(batch[0]))) {
+    if (is_exchange && batch.size() == 2 && parcels_.suits(batch[0], batch[0].bytes())) {
       return try_exchange_with_parcel(batch[0], batch[1]);
     }
     const int spins = is_exchange ? endpoint_.eager_spins() : 0;
@@ -85,19 +85,18 @@ class PointToPoint {
     bool dirties_slots = false;  // A recv's.
   };
 
-  static int64_t bytes_of(const FlatOp& op) { return op.count * size_of(op.dtype); }
-  static bool is_enclosed(const FlatOp& op) { return Mailbox::encloses(bytes_of(op)); }
+  static bool is_enclosed(const FlatOp& op) { return Mailbox::encloses(op.bytes()); }
 
   // These three do all of it, or nothing.
   bool try_send(const FlatOp& op, bool is_exchange) {
     Mailbox& mailbox = peers_[op.peer.value()].mailbox;
     if (!is_enclosed(op) || !mailbox.has_room()) return false;
-    mailbox.post_enclosed(op, bytes_of(op), mover_, is_exchange);
+    mailbox.post_enclosed(op, op.bytes(), mover_, is_exchange);
     endpoint_.wake(op.peer.value());
     return true;
   }
   bool try_recv(const FlatOp& op, int spins) {
-    const int64_t bytes = bytes_of(op);
+    const int64_t bytes = op.bytes();
     if (bytes > kParcelBytes) return false;
     Mailbox& mailbox = peers_[op.peer.value()].mailbox;
     const EnvelopeLine* const mail = mailbox.mail_soon(spins);
@@ -131,7 +130,6 @@ class PointToPoint {
   Mover& mover_;
   std::vector<Peer> peers_;
   Parcels parcels_{endpoint_};
-  bool has_begun_ = false;  // Whether try_run() has done part of the batch that run() will get.
   std::vector<Message> messages_;
   std::vector<int> active_;  // The first unfinished message of each lane.
   const Message* slot_holder_ = nullptr;

@@ -78,7 +78,7 @@ class ShmCommunicator final : public Communicator {
       return point_to_point_.run_alone<kKind>(op);
     } else {
       steps_.begin_call(op.fingerprint);
-      const int64_t bytes = op.count * size_of(op.dtype);
+      const int64_t bytes = op.bytes();
       if constexpr (kKind == OpKind::barrier) {
         return steps_.barrier();
       } else {

@@ -14,14 +14,12 @@ constexpr int64_t kAlignment = 64;
 // Many members do not cut a tensor finer than this. Some then have no share.
 constexpr int64_t kSmallestShareBytes = 4 << 10;
 
-int64_t own_bytes(const FlatOp& op) { return op.count * size_of(op.dtype); }
-
 void copy_own_piece(std::byte* to, const std::byte* from, int64_t bytes) {
   if (bytes > 0 && to != from) copy_bytes(to, from, bytes);
 }
 
 int64_t even_share(const FlatOp& op, int members) {
-  return round_up(std::max(ceil_div(own_bytes(op), members), kSmallestShareBytes), kAlignment) / size_of(op.dtype);
+  return round_up(std::max(ceil_div(op.bytes(), members), kSmallestShareBytes), kAlignment) / size_of(op.dtype);
 }
 
 }  // namespace
@@ -61,7 +59,7 @@ absl::Status TieredCollectives::broadcast(const FlatOp& op) {
   const int place = (topology_.own_host() - first_host + hosts) % hosts;
   const bool is_gateway = rank_ == gateway(place);
 
-  const int64_t bytes = own_bytes(op);
+  const int64_t bytes = op.bytes();
   const int64_t chunks = std::max<int64_t>(ceil_div(bytes, kChunkBytes), 1);
   const int fan_out = chunks >= hosts ? 1 : 2;
   for (int64_t round = 0; round <= chunks; ++round) {
@@ -116,10 +114,10 @@ absl::Status TieredCollectives::all_gather(const std::byte* own, std::byte* whol
 
 absl::Status TieredCollectives::gather(const FlatOp& op) {
   if (rank_ != op.peer.value()) {
-    rounds_.send(op.peer.value(), op.in, own_bytes(op));
+    rounds_.send(op.peer.value(), op.in, op.bytes());
     return rounds_.run();
   }
-  copy_own_piece(op.out + out_.offset(rank_), op.in, own_bytes(op));
+  copy_own_piece(op.out + out_.offset(rank_), op.in, op.bytes());
   for (int distance = 1; distance < size_; ++distance) {
     const int peer = after(distance);
     rounds_.recv(peer, op.out + out_.offset(peer), out_.bytes(peer));
@@ -129,10 +127,10 @@ absl::Status TieredCollectives::gather(const FlatOp& op) {
 
 absl::Status TieredCollectives::scatter(const FlatOp& op) {
   if (rank_ != op.peer.value()) {
-    rounds_.recv(op.peer.value(), op.out, own_bytes(op));
+    rounds_.recv(op.peer.value(), op.out, op.bytes());
     return rounds_.run();
   }
-  copy_own_piece(op.out, op.in + in_.offset(rank_), own_bytes(op));
+  copy_own_piece(op.out, op.in + in_.offset(rank_), op.bytes());
   for (int distance = 1; distance < size_; ++distance) {
     const int peer = after(distance);
     rounds_.send(peer, op.in + in_.offset(peer), in_.bytes(peer));
@@ -168,7 +166,7 @@ absl::Status TieredCollectives::all_to_all(const FlatOp& op) {
 }
 
 absl::Status TieredCollectives::all_reduce(const FlatOp& op) {
-  const int64_t bytes = own_bytes(op);
+  const int64_t bytes = op.bytes();
   if (bytes * size_ <= kReduceWholeUpToBytes) {
     MESHCOMM_RETURN_IF_ERROR(reserve_scratch(bytes * size_));
     MESHCOMM_RETURN_IF_ERROR(all_gather(op.in, scratch(), out_));
@@ -183,7 +181,7 @@ absl::Status TieredCollectives::all_reduce(const FlatOp& op) {
 
 absl::Status TieredCollectives::reduce(const FlatOp& op) {
   const int root = op.peer.value();
-  const bool is_small = own_bytes(op) * size_ <= kReduceWholeUpToBytes;
+  const bool is_small = op.bytes() * size_ <= kReduceWholeUpToBytes;
   deal_shares(op, is_small ? root : 0, is_small ? op.count : even_share(op, size_));
   return reduce_shares(op, rank_ == root ? op.out + in_.offset(rank_) : nullptr);
 }

@@ -78,7 +78,7 @@ class TieredCommunicator final : public Communicator {
         network_.finish_collective();
         continue;
       }
-      const int64_t bytes = op.count * size_of(op.dtype);
+      const int64_t bytes = op.bytes();
       send_rounds_.stamp(op.fingerprint, true);
       op.kind == OpKind::send ? send_rounds_.send(op.peer.value(), op.in, bytes)
                               : send_rounds_.recv(op.peer.value(), op.out, bytes);
