@@ -3,7 +3,8 @@ meshcomm_test(collectives messages_test.cc op_model.cc operations_test.cc plain_
 meshcomm_test_on_simulator(collectives)
 # Failures of CPU calls, which are reported by the call itself.
 meshcomm_test(failures arena_test.cc failures_test.cc lifetime_test.cc task_queue_test.cc wait_habit_test.cc)
-meshcomm_test(shm_costs copy_trial_test.cc shm_costs_test.cc shm_parcels_test.cc shm_steps_test.cc shm_writers_test.cc)
+meshcomm_test(shm_costs copy_trial_test.cc shm_costs_test.cc shm_parcels_test.cc shm_steps_test.cc
+              shm_tuning_test.cc shm_writers_test.cc)
 set_source_files_properties(op_model.cc PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_BUILD_TYPE STREQUAL "Release")

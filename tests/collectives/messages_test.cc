@@ -8,6 +8,7 @@
 #include "meshcomm/core/memory_traits.h"
 #include "tests/collectives/op_model.h"
 #include "tests/collectives/plain_monitor.h"
+#include "tests/collectives/shm_members.h"
 #include "tests/support/catch.h"
 #include "tests/support/ranks.h"
 
@@ -193,18 +194,11 @@ TEST_CASE("a late receiver does not hold up a batch's send to a ready one", "[cp
 
 TEST_CASE("a recv fails if its sender gave up and may have reused the buffer", "[cpu][one host]") {
   constexpr int64_t kBytes = 64 << 10;
-  const auto map = [](absl::StatusOr<internal::FileDescriptor> file) {
-    return VALUE(shm::SharedMemory::map(VALUE(std::move(file))));
-  };
-  const auto segment = map(shm::create_segment(2));
-  const std::vector arenas = {map(shm::SharedMemory::create("test", kBytes)),
-                              map(shm::SharedMemory::create("test", kBytes))};
+  const shm::ThreadMembers members(2, kBytes);
+  const auto& arenas = members.arenas;
   internal::PlainMonitor monitor;
   const bool crowded = GENERATE(false, true);
-  const auto member = [&](int rank) {
-    return shm::make_communicator(
-        {GroupRank(rank), segment, std::make_shared<shm::Arena>(arenas[rank]), arenas, crowded}, monitor);
-  };
+  const auto member = [&](int rank) { return members.member(rank, monitor, crowded); };
   const internal::FlatOp send{.kind = OpKind::send, .peer = GroupRank(1), .in = arenas[0]->data(), .count = kBytes};
   const internal::FlatOp recv{.kind = OpKind::recv, .peer = GroupRank(0), .out = arenas[1]->data(), .count = kBytes};
   CHECK(absl::IsDeadlineExceeded(member(0)->run({&send, 1}, {absl::Milliseconds(5)})));

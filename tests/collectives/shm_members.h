@@ -16,14 +16,18 @@ struct ThreadMembers {
     for (auto& arena : arenas) arena = VALUE(SharedMemory::map(VALUE(SharedMemory::create("test", arena_bytes))));
   }
 
+  std::unique_ptr<Communicator> member(int rank, GroupMonitor& monitor, bool crowded) const {
+    return make_communicator({GroupRank(rank), segment, std::make_shared<Arena>(arenas[rank]), arenas, crowded},
+                             monitor);
+  }
+
   // Each member's cost of the calls that `make_calls(rank, its arena, run)` gives to `run`.
   template <class MakeCalls>
   std::vector<Cost> run(GroupMonitor& monitor, bool crowded, MakeCalls make_calls) const {
     std::vector<absl::Status> results(arenas.size());
     std::vector<Cost> costs(arenas.size());
     const auto take_part = [&](int rank) {
-      const auto communicator = make_communicator(
-          {GroupRank(rank), segment, std::make_shared<Arena>(arenas[rank]), arenas, crowded}, monitor);
+      const auto communicator = member(rank, monitor, crowded);
       make_calls(rank, arenas[rank]->data(), [&](FlatOp op) {
         op.fingerprint = uint64_t{1} << 32;
         results[rank].Update(communicator->run({&op, 1}, {absl::Seconds(100)}));

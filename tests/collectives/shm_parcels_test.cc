@@ -16,10 +16,7 @@ constexpr CallContext kBriefly{absl::Milliseconds(20)};
 class Members {
  public:
   Members() {
-    for (int rank = 0; rank < std::ssize(members_); ++rank) {
-      const auto arena = std::make_shared<Arena>(memory_.arenas[rank]);
-      members_[rank] = make_communicator({GroupRank(rank), memory_.segment, arena, memory_.arenas, false}, monitor_);
-    }
+    for (int rank = 0; rank < std::ssize(members_); ++rank) members_[rank] = memory_.member(rank, monitor_, false);
   }
   Communicator& operator[](int rank) { return *members_[rank]; }
 

@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "meshcomm/collectives/group_access.h"
 #include "meshcomm/meshcomm.h"
 #include "tests/support/catch.h"
 #include "tests/support/gate.h"
@@ -35,6 +36,7 @@ Op sum_of_ones(const World& world, int64_t count = 4);
 // A group that has made a call. On a GPU the first one waits on the host for its connections.
 ProcessGroup warm_group(const World& world, const std::vector<int>& members);
 
+inline internal::Channel& channel_of(const ProcessGroup& group) { return *internal::GroupAccess::channel(group); }
 inline int rank_of(const World& world) { return world.rank().value(); }
 inline std::string culprit(int rank) { return "global rank " + std::to_string(rank) + " on "; }
 inline bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string::npos; }

@@ -66,9 +66,6 @@ TEST_CASE("close waits once for a stalled rank, however many groups have sent to
   }));
 }
 
-// close() takes the groups in this order.
-uint64_t id_of(const ProcessGroup& group) { return internal::GroupAccess::channel(group)->id(); }
-
 TEST_CASE("close waits no more once started work has timed out, or another member has") {
   const bool has_started_work = GENERATE(false, true);
   const Gate ready, closed;
@@ -80,7 +77,8 @@ TEST_CASE("close waits no more once started work has timed out, or another membe
       if (rank_of(world) == 2 && !has_started_work) {
         absl::SleepFor(kShort);  // So that rank 0 is in close() by then.
         const absl::Status cause = absl::DeadlineExceededError("rank 2 gave up");
-        internal::GroupAccess::fail(groups[id_of(groups[0]) < id_of(groups[1]) ? 0 : 1], cause).IgnoreError();
+        const int first_closed = channel_of(groups[0]).id() < channel_of(groups[1]).id() ? 0 : 1;
+        internal::GroupAccess::fail(groups[first_closed], cause).IgnoreError();
       }
       return closed.await(1);
     }

@@ -15,7 +15,6 @@ using internal::Activity;
 using internal::ControlMessage;
 using internal::Subject;
 
-internal::Channel& channel_of(const ProcessGroup& group) { return *internal::GroupAccess::channel(group); }
 internal::ControlPlane& control_of(const World& world) { return *channel_of(world.group()).world().control; }
 
 // By its answer, `rank` has also dealt with all that this one sent it before.
